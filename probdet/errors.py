@@ -1,0 +1,14 @@
+"""The one exception that stands for a mistake in what the user gave us."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, the record and the mend; commands exit with 2."""
+
+
+def first_few(values: Iterable[object], count: int = 5) -> str:
+    """The first values, quoted, for an error message."""
+    shown = [repr(value) for value in islice(values, count + 1)]
+    return ", ".join(shown[:count]) + (", ..." if len(shown) > count else "")

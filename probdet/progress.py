@@ -1,0 +1,12 @@
+"""Progress bars on standard error, shown only once work has turned out to be long."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else 10  # a log file needs few updates
+    return tqdm(items, description, delay=1.5, mininterval=interval, leave=False, **options)
