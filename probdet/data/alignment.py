@@ -1,0 +1,157 @@
+"""Joining predictions to ground truth: which image and which class each detection is of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from probdet.data.class_alignment import align_classes, unknown_ids
+from probdet.data.columns import Columns, positions
+from probdet.data.ground_truth import GroundTruth, Images
+from probdet.data.predictions import Predictions
+from probdet.errors import InputError
+from probdet.files import PathLike
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned(Columns):
+    """Detections in the terms of `gt`, one row each.
+
+    Attributes:
+        row: the detection's row in the predictions that were given.
+        image, label: indices into `gt.images` and `gt.classes`.
+        score, mean, covariance: as in `Predictions`.
+        probs: in the order of `gt.classes`, then background if `softmax`.
+        notes: what was left out or assumed, for the user.
+    """
+
+    row: np.ndarray
+    image: np.ndarray
+    label: np.ndarray
+    score: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray | None
+    probs: np.ndarray | None
+    gt: GroundTruth
+    notes: tuple[str, ...] = ()
+
+    @property
+    def softmax(self) -> bool:
+        return self.probs is not None and self.probs.shape[1] > len(self.gt.classes)
+
+    def on_images(self, keep: np.ndarray) -> "Aligned":
+        """Only the images where the mask `keep` is true."""
+        part = self[keep[self.image]]
+        return part.replace(image=(np.cumsum(keep) - 1)[part.image], gt=self.gt.on_images(keep))
+
+    def noting(self, note: str) -> "Aligned":
+        return self.replace(notes=(*self.notes, note))
+
+
+def align(
+    gt: GroundTruth,
+    predictions: Predictions,
+    images: PathLike | None = None,
+    class_map: Mapping[str, str] | None = None,
+    keep_fitted: bool = False,
+) -> Aligned:
+    """Join the two, or say why they do not belong together.
+
+    Args:
+        images: the image folder, for sizes that neither side has.
+        class_map: the ground truth's name for each class that the model names otherwise.
+        keep_fitted: keep the images that the model records having been fitted on.
+    """
+    image = _image_index(gt, predictions)
+    gt = _with_sizes(gt, predictions, image, images)
+    gt, label, probs, notes = align_classes(gt, predictions, class_map or {})
+    p = predictions
+    aligned = Aligned(
+        np.arange(len(p)), image, label, p.score, p.mean, p.covariance, probs, gt, notes
+    )
+    if (image < 0).any():
+        aligned = aligned.noting(f"Left out {(image < 0).sum()} detections on unannotated images.")
+    if (usable := (image >= 0) & (label >= 0)).sum() < len(p):
+        aligned = aligned[usable]
+    if (seen := p.metadata.images) is not None:
+        unseen = len(gt.images) - np.count_nonzero(np.unique(locate(gt.images, seen)) >= 0)
+        if unseen:
+            aligned = aligned.noting(f"The model never saw {unseen} of the annotated images.")
+    return aligned if keep_fitted else _without_fitted(aligned, predictions)
+
+
+def locate(known: Images, seen: Images) -> np.ndarray:
+    """Each seen image's row in `known`, or -1. Images that only have a file name go by that."""
+    if seen.id.dtype != object or (seen.id != seen.file_name).any():
+        return positions(seen.id, known.id)
+    found = positions(seen.file_name, known.file_name)
+    for part in ("name", "stem") if (found < 0).all() else ():
+        ours, theirs = (_path_part(images, part) for images in (seen, known))
+        if len(set(ours)) == len(ours) and len(set(theirs)) == len(theirs):
+            found = np.where(found < 0, positions(ours, theirs), found)
+    return found
+
+
+def _path_part(images: Images, part: str) -> np.ndarray:
+    return np.array([getattr(PurePosixPath(name), part) for name in images.file_name], object)
+
+
+def _image_index(gt: GroundTruth, predictions: Predictions) -> np.ndarray:
+    seen = predictions.metadata.images
+    listed = None if seen is None else positions(predictions.image_id, seen.id)
+    if seen is not None and listed is not None and (listed >= 0).all():
+        image = locate(gt.images, seen)[listed]
+        if gt.verified is not None and (image >= 0).any():
+            return image  # Open Images' files omit the images that have nothing verified
+    else:
+        image = positions(predictions.image_id, gt.images.id)
+    if (image < 0).any():
+        raise unknown_ids("image", predictions.image_id[image < 0], gt.images.id, predictions, gt)
+    return image
+
+
+def _with_sizes(
+    gt: GroundTruth, predictions: Predictions, image: np.ndarray, folder: PathLike | None
+) -> GroundTruth:
+    width, height = gt.images.width.copy(), gt.images.height.copy()
+    if (width * height).all():
+        return gt
+    if (seen := predictions.metadata.images) is not None:
+        rows = locate(gt.images, seen)
+        width[rows[rows >= 0]], height[rows[rows >= 0]] = (
+            seen.width[rows >= 0],
+            seen.height[rows >= 0],
+        )
+    detected = np.bincount(image[image >= 0], minlength=len(width)) > 0
+    if not (folder or gt.relative) or (width * height)[detected].all():
+        return gt.with_sizes(width, height)
+
+    from probdet.data.images import image_folder, with_image_sizes
+
+    gt = gt.replace(images=gt.images.replace(width=width, height=height))
+    try:
+        return with_image_sizes(gt, image_folder(gt, folder), detected)
+    except InputError as error:
+        raise InputError(
+            f"Relative boxes need image sizes, which neither file has. {error}"
+        ) from None
+
+
+def _without_fitted(aligned: Aligned, predictions: Predictions) -> Aligned:
+    fitted, images = predictions.metadata.fitted_on, aligned.gt.images
+    if fitted is None:
+        return aligned
+    # By name, since other datasets reuse the ids. COCO 2014 puts a prefix before the same names.
+    names, length = set(fitted.file_name), len(fitted.file_name[0])
+    used = np.array([name[-length:] in names for name in images.file_name], dtype=bool)
+    used |= (images.file_name == "") & (positions(images.id, fitted.id) >= 0)
+    if used.all():
+        raise InputError(
+            f"The model was fitted on all {len(images)} images of {aligned.gt.source}, so its "
+            "scores would flatter it. Use other images, or --keep-fitted."
+        )
+    if not used.any():
+        return aligned
+    note = f"Left out {used.sum()} images that the model was fitted on (--keep-fitted keeps them)."
+    return aligned.on_images(~used).noting(note)

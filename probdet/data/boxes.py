@@ -1,0 +1,44 @@
+"""Box geometry. A box is (x1, y1, x2, y2) on the last axis; other axes broadcast."""
+
+import numpy as np
+
+
+def from_xywh(boxes: np.ndarray) -> np.ndarray:
+    corners = np.array(boxes, dtype=np.float64)
+    corners[..., 2] += corners[..., 0]
+    corners[..., 3] += corners[..., 1]
+    return corners
+
+
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """The inverse of `from_xywh`, which gives back a width of 32 where x + 32 - x is 31.999...
+
+    Exact widths keep COCO's area ranges and IoU ties as they were in the file.
+    """
+    result = np.array(boxes, dtype=np.float64)
+    for axis in (0, 1):
+        low, high = result[..., axis], result[..., axis + 2]
+        size = high - low
+        tidy = size.round(9)
+        high[...] = np.where(low + tidy == high, tidy, size)
+    return result
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    return width.clip(min=0) * height.clip(min=0)
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    shared = intersection(a, b)
+    return shared / np.maximum(area(a) + area(b) - shared, 1e-300)
+
+
+def share_inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The share of a's area that lies in b."""
+    return intersection(a, b) / np.maximum(area(a), 1e-300)

@@ -1,0 +1,136 @@
+"""Ground truth in COCO's annotation format."""
+
+import codecs
+from collections import Counter
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from probdet.data.boxes import from_xywh, to_xywh
+from probdet.data.columns import Id, id_array, positions
+from probdet.data.ground_truth import Classes, GroundTruth, Images
+from probdet.data.json_file import read_json
+from probdet.data.validation import check_boxes, refuse
+from probdet.errors import InputError, first_few
+from probdet.files import PathLike, atomic_path
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    width: float | None = None
+    height: float | None = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: Id
+    name: Id | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, float, float, float]
+    area: float | None = None
+    iscrowd: bool | int | None = None
+
+
+class _MaskAnnotation(_Annotation):
+    segmentation: Any = None
+
+
+A = TypeVar("A", bound=_Annotation)
+
+
+class _File(msgspec.Struct, Generic[A]):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[A] = []
+
+
+def read(path: Path, masks: bool = False) -> GroundTruth:
+    with path.open("rb") as start:
+        if start.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"PAR1")):
+            raise InputError(
+                f"{path} holds detections, not ground truth. The files may be in the wrong "
+                "order: the ground truth comes first."
+            )
+    kind: Any = _File[_MaskAnnotation] if masks else _File[_Annotation]
+    file = read_json(path, kind, "a COCO annotation file")
+    images, classes = _images(file.images, path), _classes(file.categories, path)
+    objects = file.annotations
+    xywh = np.array([a.bbox for a in objects]).reshape(-1, 4)
+    box, area = from_xywh(xywh), np.array([a.area for a in objects], dtype=float)
+    check_boxes(box, f"{path}, annotation")
+    return GroundTruth(
+        image=_look_up([a.image_id for a in objects], images.id, "image_id", path),
+        label=_look_up([a.category_id for a in objects], classes.id_column, "category_id", path),
+        box=box,
+        area=np.where(np.isnan(area), xywh[:, 2] * xywh[:, 3], area),
+        crowd=np.array([bool(a.iscrowd) for a in objects], dtype=bool),
+        mask=np.fromiter((a.segmentation for a in objects), object) if masks else None,
+        images=images,
+        classes=classes,
+        source=str(path),
+    )
+
+
+def _images(records: list[_Image], path: Path) -> Images:
+    _check_ids([image.id for image in records], f"{path}: image ids")
+    return Images.of(
+        [image.id for image in records],
+        [(image.file_name or "").replace("\\", "/") for image in records],
+        [image.width or 0 for image in records],
+        [image.height or 0 for image in records],
+    )
+
+
+def _classes(records: list[_Category], path: Path) -> Classes:
+    if not records:
+        raise InputError(f"{path} lists no categories; add them.")
+    _check_ids([category.id for category in records], f"{path}: category ids")
+    ordered = sorted(records, key=lambda category: category.id)
+    names = (str(c.id if c.name is None else c.name) for c in ordered)
+    return Classes(tuple(c.id for c in ordered), tuple(names))
+
+
+def _check_ids(ids: list[Id], where: str) -> None:
+    id_array(ids, where)
+    if repeated := [key for key, count in Counter(ids).items() if count > 1]:
+        raise InputError(f"{where} {first_few(repeated)} are repeated; each needs its own.")
+
+
+def _look_up(ids: list[Id], known: np.ndarray, key: str, path: Path) -> np.ndarray:
+    found = positions(id_array(ids, f"{path}: {key}s"), known)
+    if (found < 0).any():
+        unknown, listed = ids[np.argmax(found < 0)], first_few(known.tolist(), 3)
+        problem = f"{key} {unknown!r} is not among the file's own ids ({listed}); list or fix it."
+        refuse(found < 0, f"{path}, annotation", problem)
+    return found
+
+
+def write(gt: GroundTruth, path: PathLike, **extra_columns: np.ndarray) -> None:
+    """Write `gt`, with further fields for each annotation."""
+    annotations = {
+        "id": np.arange(1, len(gt) + 1),
+        "image_id": gt.images.id[gt.image],
+        "category_id": gt.classes.id_column[gt.label],
+        "bbox": to_xywh(gt.box),
+        "area": gt.area,
+        "iscrowd": gt.crowd.astype(int),
+        **extra_columns,
+    }
+    file = {
+        "info": {},
+        "images": _rows(gt.images.to_lists()),
+        "categories": _rows({"id": list(gt.classes.ids), "name": list(gt.classes.names)}),
+        "annotations": _rows({key: column.tolist() for key, column in annotations.items()}),
+    }
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(file))
+
+
+def _rows(columns: dict[str, list]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -1,0 +1,145 @@
+"""Predictions as a COCO result list.
+
+The first record also holds the metadata, under a key that other readers ignore.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import simdjson
+
+from probdet.data.columns import id_array
+from probdet.data.json_stream import read_batches
+from probdet.data.predictions import Metadata, Predictions
+from probdet.data.records import (
+    METADATA_KEY,
+    REQUIRED,
+    Records,
+    from_records,
+    no_predictions,
+    to_records,
+)
+from probdet.errors import InputError
+
+# Each column's shape within a record, and its type.
+Layout = dict[str, tuple[tuple[int, ...], str]]
+
+
+def read(path: Path) -> Predictions:
+    parts = list(_read_parts(path))
+    if len({(part.image_id.dtype, part.category_id.dtype) for part in parts}) > 1:
+        raise InputError(f"{path}: ids must be all whole numbers or all strings.")
+    return Predictions.concatenate(parts) if parts else no_predictions(Metadata(), str(path))
+
+
+def _read_parts(path: Path) -> Iterator[Predictions]:
+    first = 0
+    for items in read_batches(path):
+        if first == 0:
+            metadata, layout = _describe(_plain(items[0]), path)
+        yield from_records(_columns(items, layout, path, first), metadata, str(path), first)
+        first += len(items)
+
+
+def _plain(item: Any) -> Any:
+    return item.as_dict() if isinstance(item, simdjson.Object) else item
+
+
+def _describe(record: Any, path: Path) -> tuple[Metadata, Layout]:
+    """The first record decides which columns the file has."""
+    if not isinstance(record, dict):
+        raise InputError(f"{path}, record 0: expected an object with {', '.join(REQUIRED)}.")
+    layout: Layout = {"bbox": ((4,), "float64"), "score": ((), "float64")}
+    if isinstance(record.get("cls_prob"), list) and record["cls_prob"]:
+        layout["cls_prob"] = ((len(record["cls_prob"]),), "float32")
+    if record.get("bbox_covar"):
+        layout["bbox_covar"] = ((4, 4), "float64")
+    if METADATA_KEY not in record:
+        return Metadata(), layout
+    metadata = Metadata.from_dict(record[METADATA_KEY], str(path))
+    try:
+        return metadata, layout | msgspec.convert(record[METADATA_KEY].get("extras", {}), Layout)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} has damaged metadata ({error}); write it again.") from None
+
+
+def _columns(items: list[Any], layout: Layout, path: Path, first: int) -> Records:
+    try:
+        return _convert(items, layout, path)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        for row, item in enumerate(items, first):
+            if problem := _problem(_plain(item), layout):
+                raise InputError(f"{path}, record {row}: {problem}") from None
+        raise InputError(str(error)) from None
+
+
+def _convert(items: list[Any], layout: Layout, path: Path) -> Records:
+    columns = {key: id_array([i[key] for i in items], f"{path}: {key}s") for key in REQUIRED[:2]}
+    for key, (shape, dtype) in layout.items():
+        if not shape:
+            columns[key] = np.array([item[key] for item in items], dtype)
+            continue
+        buffers = [_doubles(item[key]) for item in items]
+        if {buffer.nbytes for buffer in buffers} != {8 * math.prod(shape)}:
+            raise ValueError(f"{path}: {key} has the wrong length.")
+        columns[key] = np.frombuffer(b"".join(buffers)).reshape(-1, *shape).astype(dtype)
+    for key in {"cls_prob", "bbox_covar"} - layout.keys():
+        if any(item.get(key) for item in items):
+            raise ValueError(f"{path}: only some records have {key}.")
+    return columns
+
+
+def _doubles(value: Any) -> memoryview:
+    if type(value) is simdjson.Array:
+        try:
+            return memoryview(value.as_buffer(of_type="d"))  # no Python object for each number
+        except TypeError:
+            value = value.as_list()
+    return np.array(value, np.float64).data
+
+
+def _problem(record: Any, layout: Layout) -> str:
+    """What is wrong with one record, or nothing."""
+    if not isinstance(record, dict):
+        return f"expected an object with {', '.join(REQUIRED)}."
+    if missing := [key for key in (*REQUIRED[:2], *layout) if record.get(key) is None]:
+        return f"{missing[0]} is missing; every record needs it."
+    if extra := [
+        key for key in ("cls_prob", "bbox_covar") if record.get(key) and key not in layout
+    ]:
+        return f"it has {extra[0]}, but record 0 has no such list; give it for all or for none."
+    for key, (shape, _) in layout.items():
+        try:
+            size = np.array(record[key], np.float64).size
+        except (TypeError, ValueError):
+            size = -1
+        if size != math.prod(shape):
+            found = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"
+            return f"{key} must hold {math.prod(shape)} numbers, but {found}."
+    return ""
+
+
+def write(parts: Iterable[Predictions], path: Path) -> None:
+    encoder, separator = msgspec.json.Encoder(), b""
+    with path.open("wb") as file:
+        file.write(b"[")
+        for part in filter(len, parts):
+            columns = to_records(part)
+            rows = zip(*(_json_values(column) for column in columns.values()), strict=True)
+            records = [dict(zip(columns, row, strict=True)) for row in rows]
+            if not separator:
+                extras = {k: (v.shape[1:], v.dtype.name) for k, v in part.extras.items()}
+                records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
+            file.write(separator + b",\n".join(map(encoder.encode, records)))
+            separator = b",\n"
+        file.write(b"]\n")
+
+
+def _json_values(column: np.ndarray) -> list[Any]:
+    if column.dtype.kind == "f" and not np.isfinite(column).all():  # JSON has no such numbers
+        column = np.where(np.isfinite(column), column.astype(object), column.astype(str))
+    return column.tolist()

@@ -1,0 +1,49 @@
+"""ImageNet-C corruptions (Hendrycks and Dietterich 2019), from the imagecorruptions library."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from probdet.data.columns import Id
+from probdet.errors import InputError
+
+KINDS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+_OWN_GENERATOR = ("impulse_noise", "glass_blur")  # the others draw from NumPy's global one
+_MIN_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Corruption:
+    """Without a `kind`, the kinds go in rotation by image id. The id seeds the noise too."""
+
+    severity: int
+    kind: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.severity not in range(1, 6):
+            raise InputError(f"The severity must be from 1 to 5, not {self.severity}.")
+        if self.kind not in (None, *KINDS):
+            raise InputError(
+                f"There is no corruption {self.kind!r}; choose from {', '.join(KINDS)}."
+            )
+
+    def __call__(self, pixels: np.ndarray, image_id: Id) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, before any resizing."""
+        from imagecorruptions import corrupt
+
+        # A hash, since ids such as multiples of 5 would not go through all kinds.
+        seed = zlib.crc32(str(image_id).encode())
+        kind = self.kind or KINDS[seed % len(KINDS)]
+        height, width = pixels.shape[:2]
+        padding = ((0, max(_MIN_SIDE - height, 0)), (0, max(_MIN_SIDE - width, 0)), (0, 0))
+        options = {"seed": seed} if kind in _OWN_GENERATOR else {}
+        np.random.seed(seed)  # noqa: NPY002
+        return corrupt(np.pad(pixels, padding, "edge"), self.severity, kind, **options)[
+            :height, :width
+        ]

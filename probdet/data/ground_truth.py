@@ -1,0 +1,105 @@
+"""Annotated images, whichever format they came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from probdet.data.columns import Columns, Id, id_array
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Category ids and names, in the order of the class vector."""
+
+    ids: tuple[Id, ...]
+    names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def id_column(self) -> np.ndarray:
+        return id_array(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Images(Columns):
+    """One row per image. A size of 0 or an empty file name means that it is not known."""
+
+    id: np.ndarray
+    file_name: np.ndarray
+    width: np.ndarray
+    height: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        id: Sequence[Id],
+        file_name: Sequence[str],
+        width: Sequence[float] | None = None,
+        height: Sequence[float] | None = None,
+    ) -> Self:
+        sizes = (np.array(size or [0] * len(id), dtype=np.int64) for size in (width, height))
+        return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), *sizes)
+
+    def to_lists(self) -> dict[str, list]:
+        return {name: column.tolist() for name, column in vars(self).items()}
+
+
+@dataclass(frozen=True, eq=False)
+class VerifiedLabels(Columns):
+    """Image-level labels: rows of an image index, a class index and whether it is present."""
+
+    image: np.ndarray
+    label: np.ndarray
+    present: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class GroundTruth(Columns):
+    """One row per annotated object.
+
+    Attributes:
+        image: (M,) index into `images`.
+        label: (M,) index into `classes`.
+        box: (M, 4) corners in pixels; in fractions of the image while `relative` is set.
+        area: (M,) in square pixels, for COCO's size ranges.
+        crowd: (M,) True for a crowd, a group-of box or a VOC "difficult" object.
+        mask: (M,) COCO segmentations, if they were asked for.
+        verified: Open Images' labels. Where given, only these and the boxed classes are scored.
+        parents: each class's direct superclasses.
+    """
+
+    image: np.ndarray
+    label: np.ndarray
+    box: np.ndarray
+    area: np.ndarray
+    crowd: np.ndarray
+    images: Images
+    classes: Classes
+    mask: np.ndarray | None = None
+    verified: VerifiedLabels | None = None
+    parents: tuple[tuple[int, ...], ...] = ()
+    relative: bool = False
+    source: str = "the ground truth"
+
+    def on_images(self, keep: np.ndarray) -> Self:
+        """Only the images where the mask `keep` is true."""
+        renumber = np.cumsum(keep) - 1
+        objects, verified = self[keep[self.image]], self.verified
+        if verified is not None:
+            verified = verified[keep[verified.image]]
+            verified = verified.replace(image=renumber[verified.image])
+        image = renumber[objects.image]
+        return objects.replace(image=image, images=self.images[keep], verified=verified)
+
+    def with_sizes(self, width: np.ndarray, height: np.ndarray) -> Self:
+        """Set each image's size, and turn relative boxes into pixels where it is known."""
+        sized = self.replace(images=self.images.replace(width=width, height=height))
+        if not self.relative:
+            return sized
+        scale = np.stack([width, height, width, height], 1).clip(min=1)[self.image]
+        area = self.area * scale[:, 0] * scale[:, 1]
+        return sized.replace(box=self.box * scale, area=area, relative=False)

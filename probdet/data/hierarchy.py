@@ -1,0 +1,63 @@
+"""Open Images' class hierarchy, applied to boxes and labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probdet.data.columns import positions, ranges
+from probdet.data.ground_truth import GroundTruth
+
+
+def lineages(parents: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+    """For each class, itself and then its ancestors, nearest first."""
+    result = [[label] for label in range(count)]
+    for line in result if parents else ():
+        for label in line:  # grows as it is walked
+            line.extend(parent for parent in parents[label] if parent not in line)
+    return result
+
+
+def descendants(lines: list[list[int]]) -> list[list[int]]:
+    """For each class, itself and all below it."""
+    result: list[list[int]] = [[] for _ in lines]
+    for label, line in enumerate(lines):
+        for ancestor in line:
+            result[ancestor].append(label)
+    return result
+
+
+def expand(label: np.ndarray, targets: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Copy each row to each of its label's targets: the source rows and their new labels."""
+    sizes = np.array([len(found) for found in targets], dtype=np.int64)
+    flat = np.array([target for found in targets for target in found], dtype=np.int64)
+    rows, index = ranges((np.cumsum(sizes) - sizes)[label], sizes[label])
+    return rows, flat[index]
+
+
+def with_ancestors(gt: GroundTruth) -> GroundTruth:
+    """Each box once for its class and once for each ancestor."""
+    rows, label = expand(gt.label, lineages(gt.parents, len(gt.classes)))
+    return gt[rows].replace(label=label)
+
+
+def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
+    """Keys `image * K + class`: of the classes known to be present, and of those known absent."""
+    assert gt.verified is not None
+    lines = lineages(gt.parents, len(gt.classes))
+    present, absent = gt.verified[gt.verified.present], gt.verified[~gt.verified.present]
+
+    def keys(image: np.ndarray, label: np.ndarray, targets: list[list[int]]) -> np.ndarray:
+        rows, label = expand(label, targets)
+        return np.unique(image[rows] * len(gt.classes) + label)
+
+    return (
+        keys(np.r_[gt.image, present.image], np.r_[gt.label, present.label], lines),
+        keys(absent.image, absent.label, descendants(lines)),
+    )
+
+
+def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """Whether each class is known to be present in, or absent from, its image."""
+    if gt.verified is None:
+        return np.ones(len(image), dtype=bool)
+    return positions(image * len(gt.classes) + label, np.concatenate(expanded_labels(gt))) >= 0

@@ -1,0 +1,77 @@
+"""Reading and writing by file extension."""
+
+import re
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from probdet.data import coco, open_images, voc
+from probdet.data.ground_truth import GroundTruth
+from probdet.data.predictions import Predictions
+from probdet.errors import InputError, first_few
+from probdet.files import PathLike, atomic_path
+from probdet.progress import progress
+
+_PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
+_VALUES_PER_PART = 1 << 21  # about 10 MB, however long the class vectors are
+
+
+def existing(path: PathLike) -> Path:
+    if not Path(path).exists():
+        raise InputError(f"{path} does not exist; check the path.")
+    return Path(path)
+
+
+def read_ground_truth(
+    source: PathLike | GroundTruth, masks: bool = False, **open_images_files: PathLike | None
+) -> GroundTruth:
+    """Read COCO (.json), Open Images (.csv, or their folder) or VOC (a folder, .txt or .xml).
+
+    Args:
+        masks: also keep COCO's segmentations.
+        open_images_files: `labels`, `class_names` or `hierarchy`, where not beside the boxes.
+    """
+    if isinstance(source, GroundTruth):
+        return source
+    path = existing(source)
+    if path.is_dir():
+        path = _box_file(path) or path
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return open_images.read(path, **open_images_files)
+    if path.is_dir() or path.suffix.lower() in (".txt", ".xml"):
+        return voc.read(path)
+    return coco.read(path, masks)
+
+
+def _box_file(folder: Path) -> Path | None:
+    found = [f for f in folder.iterdir() if re.fullmatch(open_images.BOX_FILES, f.name.lower())]
+    if len(found) > 1:
+        raise InputError(f"{folder} holds {first_few(f.name for f in found)}; give one of them.")
+    return found[0] if found else None
+
+
+def prediction_format(path: PathLike) -> ModuleType:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _PREDICTION_FORMATS:
+        raise InputError(f"{path}: a prediction file's name must end in .json or .parquet.")
+    return import_module(f"probdet.data.{_PREDICTION_FORMATS[suffix]}")
+
+
+def read_predictions(source: PathLike | Predictions) -> Predictions:
+    """Read and check a COCO result list (.json) or a Parquet file."""
+    if isinstance(source, Predictions):
+        return source
+    return prediction_format(existing(source)).read(Path(source))
+
+
+def write_predictions(predictions: Predictions | Iterable[Predictions], path: PathLike) -> None:
+    """Write predictions, or a stream of them with the metadata of the first."""
+    if isinstance(predictions, Predictions):
+        whole = predictions
+        step = _VALUES_PER_PART // (32 + (0 if whole.probs is None else whole.probs.shape[1]))
+        starts = progress(range(0, max(len(whole), 1), step), "Writing", unit="block")
+        predictions = (whole[start : start + step] for start in starts)
+    writer = prediction_format(path)
+    with atomic_path(path) as temporary:
+        writer.write(predictions, temporary)

@@ -1,0 +1,35 @@
+"""A whole JSON file, checked against a type."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from probdet.errors import InputError
+
+T = TypeVar("T")
+
+
+def read_json(path: Path, kind: type[T], expected: str) -> T:
+    """`expected` says in words what the file should be, for the error message."""
+    raw = path.read_bytes()
+    try:
+        try:
+            return msgspec.json.decode(raw, type=kind, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            # Slower, but it takes NaN and a byte-order mark, and says where a file goes wrong.
+            return msgspec.convert(_parse(raw, path), kind, strict=False)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"{path} is not {expected}: {error}.") from None
+
+
+def _parse(raw: bytes, path: Path) -> Any:
+    try:
+        return json.loads(raw)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text; save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        at_end = len(error.doc.rstrip()) - error.pos < 8 or error.msg.startswith("Unterminated")
+        cause = "is truncated" if at_end and error.msg != "Extra data" else "is not valid JSON"
+        raise InputError(f"{path} {cause} ({error}). Write or copy it again.") from None

@@ -1,0 +1,101 @@
+"""Probabilistic detections, and what is known of the model that made them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from probdet.data.columns import Columns, positions
+from probdet.data.ground_truth import Classes, Images
+from probdet.errors import InputError
+
+FORMAT_VERSION = 1
+
+Activation = Literal["sigmoid", "softmax"]
+
+
+@dataclass(frozen=True, eq=False)
+class Metadata:
+    """What holds for all detections of a file. Plain COCO results have none of it.
+
+    Attributes:
+        classes: the model's classes.
+        activation: K sigmoid values, or K + 1 softmax values with background last.
+        model: names the model and its weights.
+        images: every image that the model saw, with or without detections.
+        fitted_on: benchmark images that the model was fitted on, which evaluation leaves out.
+        radii: calibrated Mahalanobis radii of the 50%, 90% and 95% regions.
+        applied: what was done to the images or the detections, such as a corruption.
+    """
+
+    classes: Classes | None = None
+    activation: Activation | None = None
+    model: str = ""
+    images: Images | None = None
+    fitted_on: Images | None = None
+    radii: tuple[float, float, float] | None = None
+    applied: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {k: v.to_lists() if isinstance(v, Images) else v for k, v in vars(self).items()}
+        return {"version": FORMAT_VERSION, **msgspec.to_builtins(fields)}
+
+    @classmethod
+    def from_dict(cls, stored: Any, source: str) -> Self:
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{source} has format version {version}, but this probdet reads version "
+                f"{FORMAT_VERSION}. Upgrade probdet."
+            )
+        try:
+            tables = {k: Images.of(**stored[k]) for k in ("images", "fitted_on") if stored.get(k)}
+            rest = msgspec.convert({k: v for k, v in stored.items() if k not in tables}, cls)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{source} has damaged metadata ({error}); write it again.") from None
+        return replace(rest, **tables)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions(Columns):
+    """One row per detection. Boxes are (x1, y1, x2, y2) in pixels of the original image.
+
+    Attributes:
+        image_id, category_id: (N,) int64, or strings in an object array.
+        score: (N,).
+        mean: (N, 4).
+        covariance: (N, 4, 4) over the corners, in square pixels.
+        probs: (N, K) or (N, K + 1) float32; see `Metadata.activation`.
+        extras: further columns. Those of shape (N, 4, 4) are covariances over the corners.
+    """
+
+    image_id: np.ndarray
+    category_id: np.ndarray
+    score: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray | None = None
+    probs: np.ndarray | None = None
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
+    source: str = "the predictions"
+
+    @property
+    def sigma(self) -> np.ndarray | None:
+        """(N, 4), the standard deviation of each edge in pixels."""
+        if self.covariance is None:
+            return None
+        return np.sqrt(self.covariance.diagonal(0, 1, 2).clip(min=0))
+
+    @property
+    def class_name(self) -> np.ndarray:
+        """(N,) strings: the names, or the category ids if the predictions name no classes."""
+        if (classes := self.metadata.classes) is None:
+            return self.category_id.astype(str).astype(object)
+        return np.array(classes.names, object)[positions(self.category_id, classes.id_column)]
+
+    def with_metadata(self, **changes: Any) -> Self:
+        return self.replace(metadata=replace(self.metadata, **changes))
+
+    def __repr__(self) -> str:
+        return f"Predictions({len(self)} detections; {', '.join(self._columns())})"

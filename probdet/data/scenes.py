@@ -1,0 +1,64 @@
+"""Generated scenes whose box noise is known, and visible in the image.
+
+Each edge of a coloured tile is blurred by its own amount. The annotated edge is the true one plus
+Gaussian noise with a sigma in proportion to that blur, as if drawn by an unsure annotator.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from probdet.data import coco
+from probdet.data.boxes import area, intersection
+from probdet.data.ground_truth import Classes, GroundTruth, Images
+
+SIDE = 128
+CLASSES = Classes((1, 2, 3), ("red", "green", "blue"))
+SPLITS = {"scenes_train": (3000, 0), "scenes_val": (300, 1), "scenes_test": (300, 2)}  # size, seed
+
+_COLOURS = np.array([[225, 85, 70], [80, 200, 110], [85, 135, 240]])
+_SIGMA_RANGE = (0.5, 3.0)  # pixels
+
+
+def write_scenes(folder: Path, count: int, seed: int) -> Path:
+    """Write images and a COCO file whose annotations also hold each edge's true `sigma`."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    names, objects = [f"{index:05}.png" for index in range(count)], []
+    for index, name in enumerate(names):
+        box = _layout(rng)
+        label = rng.integers(len(CLASSES), size=len(box))
+        sigma = np.exp(rng.uniform(*np.log(_SIGMA_RANGE), box.shape))
+        Image.fromarray(_render(rng, box, label, sigma)).save(folder / name, compress_level=1)
+        objects.append((np.full(len(box), index), label, rng.normal(box, sigma), sigma))
+    image, label, box, sigma = (np.concatenate(column) for column in zip(*objects, strict=True))
+    images = Images.of(list(range(count)), names, [SIDE] * count, [SIDE] * count)
+    gt = GroundTruth(image, label, box, area(box), np.zeros(len(box), bool), images, CLASSES)
+    coco.write(gt, folder / "annotations.json", sigma=sigma)
+    return folder / "annotations.json"
+
+
+def _layout(rng: np.random.Generator) -> np.ndarray:
+    """A few boxes that keep clear of each other and of the border."""
+    size = rng.uniform(26, 52, (12, 2))
+    corner = rng.uniform(7, SIDE - 7 - size)
+    placed = np.zeros((0, 4))
+    for box in np.hstack([corner, corner + size]):
+        if not intersection(box + [-5, -5, 5, 5], placed).any():
+            placed = np.vstack([placed, box])
+    return placed
+
+
+def _render(
+    rng: np.random.Generator, boxes: np.ndarray, labels: np.ndarray, sigmas: np.ndarray
+) -> np.ndarray:
+    centres = np.arange(SIDE) + 0.5
+    canvas = np.full((SIDE, SIDE, 3), rng.uniform(25, 60, 3), np.float32)
+    for box, label, sigma in zip(boxes, labels, sigmas, strict=True):
+        inward = (centres - box[:, None]) * [[1], [1], [-1], [-1]]
+        left, top, right, bottom = (1 + np.tanh(inward / (1.5 * sigma[:, None]))) / 2
+        cover = np.outer(top * bottom, left * right)[..., None].astype(np.float32)
+        canvas += cover * ((_COLOURS[label] + rng.uniform(-20, 15, 3)).astype(np.float32) - canvas)
+    grain = rng.integers(-4, 5, (SIDE, SIDE, 1), dtype=np.int8)
+    return (canvas + grain).clip(0, 255).astype(np.uint8)
