@@ -1,0 +1,6 @@
+"""Scoring predictions against ground truth. Needs no deep-learning library."""
+
+from probdet.evaluation.evaluator import evaluate
+from probdet.evaluation.report import Report
+
+__all__ = ["Report", "evaluate"]

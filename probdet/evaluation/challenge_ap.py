@@ -1,0 +1,50 @@
+"""The Open Images challenge's average precision."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probdet.data import Aligned
+from probdet.data.boxes import iou, share_inside
+from probdet.data.columns import groups
+from probdet.data.hierarchy import is_verified, with_ancestors
+from probdet.evaluation.matching import best_of_class
+from probdet.evaluation.overlaps import first_of_each
+
+
+class ChallengeVerdicts(NamedTuple):
+    counts: np.ndarray  # (N,) whether each detection is scored at all
+    correct: np.ndarray  # (N,)
+
+
+def challenge_verdicts(found: Aligned) -> ChallengeVerdicts:
+    gt = with_ancestors(found.gt)
+    correct = np.zeros(len(found), bool)
+
+    def credit_best(rows: np.ndarray, target: np.ndarray) -> None:
+        correct[rows[first_of_each(target[rows], -found.score[rows])]] = True
+
+    # A detection looks only at its best box, and never falls back to a second.
+    box, overlap = best_of_class(found, gt[~gt.crowd], iou)
+    credit_best(np.flatnonzero(overlap >= 0.5), box)
+    # A group absorbs what is left, and counts once, at its best score.
+    group, inside = best_of_class(found, gt[gt.crowd], share_inside)
+    absorbed = ~correct & (inside >= 0.5)
+    credit_best(np.flatnonzero(absorbed), group)
+    counts = is_verified(found.gt, found.image, found.label) & (correct | ~absorbed)
+    return ChallengeVerdicts(counts, correct)
+
+
+def challenge_ap(found: Aligned) -> np.ndarray:
+    """(K,) the area under each class's precision envelope, or NaN without objects."""
+    counts, correct = challenge_verdicts(found)
+    classes = len(found.gt.classes)
+    objects = np.bincount(with_ancestors(found.gt).label, minlength=classes)
+    order = np.flatnonzero(counts)
+    order = order[np.argsort(-found.score[order], kind="stable")]
+    areas = []
+    for rows in groups(found.label[order], classes):
+        rank = np.flatnonzero(correct[order[rows]]) + 1
+        precision = np.arange(1, len(rank) + 1) / rank
+        areas.append(np.maximum.accumulate(precision[::-1]).sum())
+    return np.array(areas) / np.where(objects, objects, np.nan)

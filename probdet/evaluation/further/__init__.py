@@ -1,0 +1,56 @@
+"""Metrics that are computed on request. Each module's `compute(everything, kept)` gives sections."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from probdet.data import Aligned
+from probdet.errors import InputError, first_few
+
+# Each metric's module, and whether it needs class vectors and covariances.
+METRICS = {
+    "olrp": ("lrp", False),
+    "laece": ("score_calibration", False),
+    "pdq": ("pdq", True),
+    "pmb_nll": ("pmb_nll", True),
+}
+_ALIASES = {
+    "laece0": "laece",
+    "laace0": "laece",
+    "laace": "laece",
+    "dece": "laece",
+    "d_ece": "laece",
+}
+
+
+def chosen(names: Sequence[str]) -> list[str]:
+    given = [
+        name.lower().replace("-", "_") for name in ([names] if isinstance(names, str) else names)
+    ]
+    given = [_ALIASES.get(name, name) for name in given]
+    if unknown := [name for name in given if name not in (*METRICS, "all")]:
+        raise InputError(
+            f"There is no metric {unknown[0]!r}; choose from {first_few(METRICS)} or all."
+        )
+    return [name for name in METRICS if name in given or "all" in given]
+
+
+def compute(
+    names: list[str], everything: Aligned, kept: Aligned
+) -> tuple[dict[str, Any], list[str]]:
+    """The sections, and a note for each metric that these predictions do not allow."""
+    sections, notes = {}, []
+    for name in names:
+        module, probabilistic = METRICS[name]
+        try:
+            if probabilistic and (everything.probs is None or everything.covariance is None):
+                raise Undefined("it needs cls_prob and bbox_covar")
+            sections |= import_module(f"{__name__}.{module}").compute(everything, kept)
+        except Undefined as reason:
+            sections[name] = {name: None}
+            notes.append(f"{name} is null: {reason}.")
+    return sections, notes
+
+
+class Undefined(Exception):
+    """The predictions lack what a metric needs."""

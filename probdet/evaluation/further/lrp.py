@@ -1,0 +1,40 @@
+"""Optimal localisation-recall-precision error (Oksuz et al. 2018). From 0, the best, to 1."""
+
+from typing import Any
+
+import numpy as np
+
+from probdet.data import Aligned
+from probdet.data.columns import groups
+from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.scores import mean
+
+TAU = 0.5
+
+
+def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
+    """Over all detections, since each class finds its own best threshold."""
+    coco = CocoEvaluation(everything, [TAU])
+    counts, correct, iou = coco.verdicts(TAU)
+    order = np.flatnonzero(counts)
+    order = order[np.argsort(-everything.score[order], kind="stable")]
+    by_class = zip(groups(everything.label[order], len(coco.objects)), coco.objects, strict=True)
+    best = [
+        _optimum(everything.score[order[rows]], correct[order[rows]], iou[order[rows]], objects)
+        for rows, objects in by_class
+        if objects
+    ]
+    columns = np.array(best).reshape(-1, 4).T
+    names = ("olrp", "olrp_localization", "olrp_fp", "olrp_fn")
+    return {"olrp": {n: mean(c[~np.isnan(c)]) for n, c in zip(names, columns, strict=True)}}
+
+
+def _optimum(score: np.ndarray, correct: np.ndarray, iou: np.ndarray, objects: int) -> list[float]:
+    """One class's least LRP and its three parts, from detections in order of score."""
+    if not correct.any():
+        return [1, np.nan, np.nan, 1]
+    cut = np.diff(score, append=-np.inf) != 0  # a threshold cannot part equal scores
+    tp, fp, error = (np.cumsum(x)[cut] for x in (correct, ~correct, (1 - iou) * correct))
+    lrp = (error / (1 - TAU) + fp + objects - tp) / (objects + fp)
+    i = np.where(tp > 0, lrp, np.inf).argmin()
+    return [lrp[i], error[i] / tp[i], fp[i] / (tp[i] + fp[i]), 1 - tp[i] / objects]

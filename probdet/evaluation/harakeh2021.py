@@ -1,0 +1,53 @@
+"""The matcher of Harakeh and Waslander's 2021 code, faults included, for comparing with tables."""
+
+import numpy as np
+
+from probdet.data import Aligned
+from probdet.evaluation.matching import (
+    DUPLICATE,
+    FALSE_POSITIVE,
+    LEFT_OUT,
+    LOCALIZATION_ERROR,
+    MIN_IOU,
+    TAUS,
+    TRUE_POSITIVE,
+    Matches,
+)
+from probdet.evaluation.overlaps import first_of_each, overlapping
+
+
+def match(found: Aligned) -> tuple[Matches, np.ndarray]:
+    """A detection may have several rows, since its object changes with tau."""
+    gt = found.gt  # crowd regions count as ordinary objects
+    detection, obj, iou = overlapping(found.mean, found.image, gt.box, gt.image, MIN_IOU)
+    # The largest entry of the class vector, even if that is the background's.
+    peak = (found.score if found.probs is None else found.probs.max(1))[detection]
+    partition = np.full((len(iou), len(TAUS)), LEFT_OUT, np.int8)
+
+    loose = np.flatnonzero(iou < 0.5)
+    loose = loose[first_of_each(detection[loose], -iou[loose], obj[loose])]
+    for column, tau in enumerate(TAUS):
+        rows = np.flatnonzero(iou >= tau)
+        rows = rows[first_of_each(detection[rows], obj[rows])]  # the earliest object takes it
+        partition[rows, column] = DUPLICATE
+        partition[rows[first_of_each(obj[rows], -peak[rows])], column] = TRUE_POSITIVE
+        partition[loose[~np.isin(detection[loose], detection[rows])], column] = LOCALIZATION_ERROR
+
+    alone = np.setdiff1d(np.arange(len(found)), detection)
+    codes = np.full((len(alone), len(TAUS)), FALSE_POSITIVE, np.int8)
+    false = Matches(alone, np.full(len(alone), -1), np.zeros(len(alone)), codes)
+    paired = Matches(detection, obj, iou, partition)[(partition != LEFT_OUT).any(1)]
+    missed = np.isin(gt.image, found.image)
+    missed[obj[partition[:, 0] != LEFT_OUT]] = False
+    return Matches.concatenate([paired, false]), missed
+
+
+def confidence(found: Aligned) -> np.ndarray:
+    """What the threshold applies to: the largest foreground probability."""
+    return found.score if found.probs is None else found.probs[:, : len(found.gt.classes)].max(1)
+
+
+def mean_threshold(per_class: np.ndarray) -> float | None:
+    """Classes without ground truth enter the mean as -1."""
+    used = per_class[per_class != 0]
+    return round(float(used.mean()), 4) if len(used) else None

@@ -1,0 +1,20 @@
+"""Predicted sigmas against true ones, where the truth is known: on generated scenes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from probdet.evaluation.evaluator import on_object
+from probdet.evaluation.report import Report
+
+
+def sigma_rank_correlation(report: Report) -> float:
+    """Spearman's correlation over the edges of all kept detections that are on an object."""
+    kept, matches = report.details.kept, report.details.matches[on_object(report.details)]
+    assert kept.covariance is not None
+    annotations = json.loads(Path(kept.gt.source).read_bytes())["annotations"]
+    true = np.array([annotation["sigma"] for annotation in annotations])[matches.object]
+    predicted = kept.covariance.diagonal(0, 1, 2)[matches.detection]
+    return float(spearmanr(true.ravel(), predicted.ravel()).statistic)

@@ -1,0 +1,86 @@
+"""The result of an evaluation, as data, JSON and a table."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probdet.data import Aligned
+from probdet.evaluation.matching import Matches
+from probdet.evaluation.scores import Scores
+from probdet.files import PathLike, write_text
+
+FORMAT_VERSION = 1
+
+Section = dict[str, float | None]
+
+
+class Details(NamedTuple):
+    """What the report's figures were computed from.
+
+    Attributes:
+        everything: all detections. `kept` are those at or above the score threshold.
+        matches, scores: rows that refer to `kept`.
+        missed: a mask over the objects of `kept.gt`.
+    """
+
+    everything: Aligned
+    kept: Aligned
+    matches: Matches
+    scores: Scores
+    missed: np.ndarray
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """docs/metrics.md defines each figure. None stands for one that cannot be computed."""
+
+    protocol: str
+    model: str
+    images: int
+    ap: Section
+    score_threshold: float | None
+    score_threshold_origin: str
+    counts: dict[str, int]
+    matched: Section
+    region_radii: list[float]
+    regions_calibrated: bool
+    partitions: dict[str, Section]
+    calibration: Section
+    singular_covariances: int
+    per_class: list[dict[str, Any]]
+    per_tau: list[dict[str, Any]]
+    further: dict[str, Any]
+    notes: list[str]
+    details: Details = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (f.name for f in fields(self) if f.name != "details")
+        return {"version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def write_json(self, path: PathLike) -> None:
+        write_json(path, self.to_dict())
+
+    def __repr__(self) -> str:
+        from probdet.evaluation.tables import report_table
+
+        return report_table(self.to_dict())
+
+
+def plain(value: Any) -> Any:
+    """The same nested value in built-in types, with None for NaN and infinity."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: PathLike, contents: dict[str, Any]) -> None:
+    write_text(path, json.dumps(contents, indent=1, allow_nan=False) + "\n")

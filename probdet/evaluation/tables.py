@@ -1,0 +1,78 @@
+"""Reports as text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+LABELS = {
+    "cls_nll": "class NLL",
+    "cls_brier": "Brier",
+    "reg_energy": "energy px",
+    "reg_nll": "box NLL",
+    "reg_mse": "MSE px2",
+    "reg_entropy": "entropy",
+    "sigma": "sigma px",
+    "coverage_50": "in 50% region",
+    "coverage_90": "in 90% region",
+    "coverage_95": "in 95% region",
+    "cls_mce": "class MCE",
+    "reg_ce": "box CE",
+    "reg_max_ce": "box max CE",
+}
+PARTITION_COLUMNS = tuple(LABELS)[:7]
+
+
+def number(value: object) -> str:
+    if value is None:
+        return "-"
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.{3 if abs(value) < 10 else 2 if abs(value) < 1000 else 0}f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: bool = False) -> str:
+    """The first column is text, and the others are figures."""
+    cells = [[_cell(number(value), markdown) for value in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    if markdown:
+        cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join(f"| {' | '.join(line)} |" if markdown else "  ".join(line) for line in lines)
+
+
+def _cell(text: str, markdown: bool) -> str:
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"([\\|*`<\[]|(?<!\w)_)", r"\\\1", text) if markdown else text
+
+
+def _one_row(title: str, section: dict[str, Any]) -> str:
+    return table([title, *(LABELS.get(key, key) for key in section)], [["", *section.values()]])
+
+
+def partition_rows(report: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    rows = [
+        [
+            name.replace("_", " "),
+            count,
+            *map(report["partitions"].get(name, {}).get, PARTITION_COLUMNS),
+        ]
+        for name, count in report["counts"].items()
+    ]
+    return ["Partition", "count", *map(LABELS.__getitem__, PARTITION_COLUMNS)], rows
+
+
+def report_table(report: dict[str, Any]) -> str:
+    ap = {key: value for key, value in report["ap"].items() if key[:2] != "AR" or key == "AR100"}
+    regions = "calibrated radii" if report["regions_calibrated"] else "Gaussian radii"
+    blocks = [
+        f"{report['images']} images, {report['protocol']} protocol, score threshold "
+        f"{number(report['score_threshold'])} ({report['score_threshold_origin']})",
+        _one_row("Precision", ap),
+        table(*partition_rows(report))
+        + "\nCounts are at IoU 0.5. Scores average over IoU 0.5 to 0.95 and classes; lower is better.",
+        _one_row("Matched", report["matched"]) + f"\nAll detections on an object; {regions}.",
+        _one_row("Calibration", report["calibration"]),
+        *(_one_row(name, section) for name, section in report["further"].items()),
+        "\n".join(f"Note: {note}" for note in report["notes"]),
+    ]
+    return "\n\n".join(filter(None, blocks))
