@@ -1,0 +1,35 @@
+# A small backbone, trained from scratch on generated 128 px scenes.
+VERSION: 2
+SEED: 0
+MODEL:
+  PIXEL_MEAN: [80.0, 80.0, 80.0]
+  PIXEL_STD: [60.0, 60.0, 60.0]
+  BACKBONE:
+    NAME: build_small_backbone
+  RESNETS:
+    NORM: BN
+    STEM_OUT_CHANNELS: 24
+    RES2_OUT_CHANNELS: 24
+    OUT_FEATURES: [res3, res4]
+  FPN:
+    OUT_CHANNELS: 64
+DATASETS:
+  TRAIN: [scenes_train]
+  TEST: [scenes_test]
+DATALOADER:
+  NUM_WORKERS: 0
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TRAIN: [128]
+  MIN_SIZE_TEST: 128
+SOLVER:
+  OPTIMIZER: ADAMW
+  IMS_PER_BATCH: 16
+  BASE_LR: 0.003
+  WEIGHT_DECAY: 0.05
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 50
+  CHECKPOINT_PERIOD: 500
+  CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: full_model, CLIP_VALUE: 1.0}
+PROBDET:
+  ANNEAL_ITERS: 100

@@ -1,0 +1,3 @@
+_BASE_: detr_r50_energy.yaml
+PROBDET:
+  LOSS: none

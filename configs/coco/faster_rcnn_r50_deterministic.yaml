@@ -1,0 +1,3 @@
+_BASE_: faster_rcnn_r50_energy.yaml
+PROBDET:
+  LOSS: none

@@ -1,0 +1,3 @@
+_BASE_: retinanet_r50_energy.yaml
+PROBDET:
+  LOSS: dmm

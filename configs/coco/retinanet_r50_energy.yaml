@@ -1,0 +1,21 @@
+_BASE_: ../base/coco.yaml
+MODEL:
+  META_ARCHITECTURE: GaussianRetinaNet
+  BACKBONE:
+    NAME: build_retinanet_resnet_fpn_backbone
+  RESNETS:
+    OUT_FEATURES: [res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res3, res4, res5]
+  ANCHOR_GENERATOR:
+    # Each octave in three steps of 2^(1/3).
+    SIZES:
+      - [32, 40.31747359663594, 50.79683366298238]
+      - [64, 80.63494719327188, 101.59366732596476]
+      - [128, 161.26989438654377, 203.18733465192952]
+      - [256, 322.53978877308754, 406.37466930385904]
+      - [512, 645.0795775461751, 812.7493386077181]
+  RETINANET:
+    SMOOTH_L1_LOSS_BETA: 0.0
+SOLVER:
+  BASE_LR: 0.01

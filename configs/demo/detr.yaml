@@ -1,0 +1,18 @@
+_BASE_: ../base/demo.yaml
+OUTPUT_DIR: output/detr
+MODEL:
+  META_ARCHITECTURE: GaussianDETR
+  RESNETS:
+    OUT_FEATURES: [res4]
+  DETR:
+    IN_FEATURE: res4
+    HIDDEN_DIM: 64
+    NHEADS: 4
+    DIM_FEEDFORWARD: 128
+    ENC_LAYERS: 1
+    DEC_LAYERS: 2
+    NUM_QUERIES: 12
+    DROPOUT: 0.0
+SOLVER:
+  BASE_LR: 0.002
+  MAX_ITER: 2000

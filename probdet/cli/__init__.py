@@ -1,0 +1,72 @@
+"""The `probdet` command. Each subcommand is a module with `add_arguments` and `run`.
+
+A module's docstring is its help, and it imports heavy libraries only inside `run`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from probdet import __version__
+from probdet.errors import InputError
+
+COMMANDS = (
+    "demo",
+    "train",
+    "predict",
+    "evaluate",
+    "convert",
+)
+
+_DETECTRON2 = "Detectron2, from conda-forge: `conda install -c conda-forge detectron2 torchvision`"
+_EXTRAS = {
+    "huggingface_hub": "detectors",
+    "safetensors": "detectors",
+    "imagecorruptions": "corruptions",
+    "onnx": "export",
+    "onnxruntime": "export",
+    "fiftyone": "fiftyone",
+}
+_NEEDS = dict.fromkeys(("torch", "torchvision", "detectron2"), _DETECTRON2) | {
+    module: f'`pip install ".[{extra}]"`, run in probdet\'s source folder'
+    for module, extra in _EXTRAS.items()
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("probdet", description=import_module("probdet").__doc__)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(
+            name,
+            help=(module.__doc__ or "").partition("\n")[0],
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 0, 1 if some images were skipped, or 2 for a mistake in the input."""
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except KeyboardInterrupt:
+        return 130
+    except InputError as error:
+        message = str(error)
+    except UnicodeError as error:
+        message = f"A file is not valid Unicode text ({error}); save it as UTF-8."
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except ModuleNotFoundError as error:
+        if (missing := (error.name or "").partition(".")[0]) not in _NEEDS:
+            raise
+        message = f"{missing} is not installed. This command needs {_NEEDS[missing]}."
+    print(f"probdet: error: {message}", file=sys.stderr)
+    return 2

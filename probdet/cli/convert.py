@@ -1,0 +1,22 @@
+"""Convert predictions between COCO JSON and Parquet, by extension.
+
+example:
+  probdet convert results.json results.parquet --gt instances_val2017.json
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="IN", help=options.PREDICTIONS_HELP)
+    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("--gt", help="annotations that name the classes, if IN does not")
+
+
+def run(args: Namespace) -> None:
+    from probdet.data import convert
+
+    options.protect([args.source, args.gt], args.out)
+    print(f"Wrote {len(convert(args.source, args.out, args.gt))} detections to {args.out}.")

@@ -1,0 +1,1 @@
+"""Configs, weights, checkpoints, datasets and training."""

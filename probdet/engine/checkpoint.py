@@ -1,0 +1,130 @@
+"""probdet's checkpoint: weights with their config and class names, as tensors and plain values."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import yaml
+from detectron2.config import CfgNode
+
+from probdet.data import Classes, Metadata
+from probdet.engine.config import restore_config
+from probdet.engine.pretrained import State
+from probdet.engine.weight_files import read_weight_file
+from probdet.errors import InputError
+from probdet.files import PathLike, atomic_path, write_text
+
+FORMAT_VERSION = 1
+BUILT_IN = Path(__file__).parents[1] / "models"
+
+_VERSION_KEY = "probdet_checkpoint"
+_POINTER = "last_checkpoint"  # Detectron2's name
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """
+    Attributes:
+        metadata: the classes, and the images that evaluation should leave out.
+        base: where the weights come from that `state` lacks.
+        calibration: a stored calibration of the model's output.
+        trainer: what resuming needs.
+    """
+
+    state: State
+    cfg: CfgNode
+    metadata: Metadata
+    base: str = ""
+    calibration: dict[str, Any] | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    source: str = ""
+
+    @property
+    def classes(self) -> Classes:
+        assert self.metadata.classes is not None
+        return self.metadata.classes
+
+    def save(self, path: PathLike) -> None:
+        contents = {
+            _VERSION_KEY: FORMAT_VERSION,
+            "model": {key: value.cpu().contiguous() for key, value in self.state.items()},
+            "config": self.cfg.dump(),
+            "metadata": json.dumps(self.metadata.to_dict()),
+            "base": self.base,
+            "calibration": json.dumps(self.calibration),
+            "trainer": self.trainer,
+            "iteration": self.trainer.get("iteration", -1),
+        }
+        with atomic_path(path) as temporary, temporary.open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def save_as_latest(self, folder: PathLike, name: str) -> None:
+        """The pointer moves only once the new file is whole."""
+        self.save(Path(folder) / name)
+        write_text(Path(folder) / _POINTER, name)
+
+    @staticmethod
+    def is_in(contents: dict[str, Any]) -> bool:
+        return _VERSION_KEY in contents
+
+    @classmethod
+    def from_contents(cls, contents: dict[str, Any], source: str) -> Self:
+        if not cls.is_in(contents):
+            raise InputError(
+                f"{source} holds weights but no probdet config. Give it as MODEL.WEIGHTS to "
+                "`probdet train`; with PROBDET.FREEZE_DETECTOR True that only adds a Gaussian head."
+            )
+        if (version := contents[_VERSION_KEY]) != FORMAT_VERSION:
+            raise InputError(
+                f"{source} has format version {version}, but this probdet reads version "
+                f"{FORMAT_VERSION}. Upgrade probdet."
+            )
+        try:
+            return cls(
+                contents["model"],
+                restore_config(contents["config"]),
+                Metadata.from_dict(json.loads(contents["metadata"]), source),
+                contents["base"],
+                json.loads(contents["calibration"]),
+                contents["trainer"],
+                source,
+            )
+        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{source} is damaged, or its config would run code: {error}"
+            ) from None
+
+    @classmethod
+    def load(cls, model: PathLike) -> Self:
+        """From a run folder, a checkpoint file or a built-in name."""
+        built_in = {file.stem: file for file in BUILT_IN.glob("*.pth")}
+        path = Path(model)
+        if str(model) in built_in and not path.is_file() and not latest_checkpoint(path):
+            path = built_in[str(model)]
+        if not (found := latest_checkpoint(path) if path.is_dir() else path) or not found.is_file():
+            raise InputError(
+                f"{model} is not a trained model. Give a run folder that holds a checkpoint, a "
+                f"checkpoint file, or one of: {', '.join(built_in)}."
+            )
+        return cls.from_contents(read_weight_file(str(found)), str(model))
+
+
+def latest_checkpoint(folder: PathLike) -> Path | None:
+    pointer = Path(folder) / _POINTER
+    if pointer.is_file():
+        return pointer.with_name(Path(pointer.read_text().strip()).name)
+    return max(Path(folder).glob("model_*.pth"), default=None)  # "final" sorts after the digits
+
+
+def fingerprint(state: State) -> str:
+    """Tells one model from another, for calibrations and certificates."""
+    digest = hashlib.sha256()
+    for key in sorted(state):
+        digest.update(state[key].detach().cpu().contiguous().numpy())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,62 @@
+"""probdet's evaluator as a Detectron2 `DatasetEvaluator`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.utils import comm
+
+from probdet.data import Classes, GroundTruth, Metadata, Predictions, write_predictions
+from probdet.engine.datasets import load_ground_truth
+from probdet.evaluation import Report, evaluate
+from probdet.files import PathLike
+from probdet.inference.outputs import gathered, to_predictions
+
+logger = logging.getLogger(__name__)
+
+
+class ProbabilisticEvaluator(DatasetEvaluator):
+    """For `inference_on_dataset`, with any detector.
+
+    Args:
+        dataset: a registered name or an annotation file.
+        output_dir: where to write predictions.parquet and report.json.
+        classes: the model's, if they are not the dataset's.
+    """
+
+    def __init__(
+        self, dataset: PathLike, output_dir: PathLike | None = None, classes: Classes | None = None
+    ) -> None:
+        self.gt, self.output_dir = load_ground_truth(str(dataset))[0], output_dir
+        self.metadata = Metadata(classes or self.gt.classes)
+        self.reset()
+
+    def reset(self) -> None:
+        self.parts: list[Predictions] = []
+
+    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        for item, output in zip(inputs, outputs, strict=True):
+            self.parts.append(to_predictions(output["instances"], self.metadata, item["image_id"]))
+
+    def evaluate(self) -> dict[str, dict[str, float]]:
+        parts = [part for share in comm.gather(self.parts) for part in share]
+        return summary(report_on(self.gt, gathered(parts), self.output_dir)) if parts else {}
+
+
+def report_on(gt: GroundTruth, predictions: Predictions, folder: PathLike | None) -> Report:
+    """Evaluate and log; with a folder, also keep the predictions and the report."""
+    if folder:
+        write_predictions(predictions, Path(folder) / "predictions.parquet")
+    report = evaluate(gt, predictions)
+    if folder:
+        report.write_json(Path(folder) / "report.json")
+    logger.info("Results on %s:\n%s", gt.source, report)
+    return report
+
+
+def summary(report: Report) -> dict[str, dict[str, float]]:
+    """Detectron2's form of results: floats by task and metric, with AP in percent."""
+    sections = {"matched": report.matched, "calibration": report.calibration, **report.partitions}
+    results = {name: {k: v for k, v in s.items() if v is not None} for name, s in sections.items()}
+    return {"bbox": {k: 100 * v for k, v in report.ap.items() if v is not None}, **results}

@@ -1,0 +1,79 @@
+"""Starting one process for each device, by Detectron2's flags or under torchrun."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from probdet.errors import InputError
+
+_TIMEOUT = timedelta(hours=2)  # the others wait while one process evaluates
+
+
+def launch(
+    main: Callable[[], int],
+    processes: int = 1,
+    machines: int = 1,
+    machine_rank: int = 0,
+    url: str = "auto",
+    cpu: bool = False,
+) -> int:
+    """Run `main`, which must be picklable, in each process. Returns its highest exit status."""
+    on_gpu = torch.cuda.is_available() and not cpu
+    if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        return _join(main, int(os.environ["LOCAL_RANK"]), on_gpu, init_method="env://")
+    if max(processes, 1) * machines == 1:
+        return main()
+    if on_gpu and processes > torch.cuda.device_count():
+        raise InputError(f"--num-gpus is {processes}, but there are {torch.cuda.device_count()}.")
+    if url == "auto" and machines > 1:
+        raise InputError("Several machines need --dist-url tcp://HOST:PORT of machine 0.")
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        url = f"file://{folder}/store" if url == "auto" else url
+        place = (processes, machines, machine_rank, url)
+        try:
+            torch.multiprocessing.spawn(_worker, (main, on_gpu, results, *place), processes)
+        except torch.multiprocessing.ProcessExitedException:
+            if results.empty():
+                raise
+    outcomes = [results.get() for _ in iter(results.empty, True)]
+    for outcome in outcomes:
+        if isinstance(outcome, InputError):
+            raise outcome
+    return max(outcomes)
+
+
+def _worker(
+    local_rank: int,
+    main: Callable[[], int],
+    on_gpu: bool,
+    results: Any,
+    processes: int,
+    machines: int,
+    machine_rank: int,
+    url: str,
+) -> None:
+    torch.set_num_threads(max(1, torch.get_num_threads() // processes))
+    if machines == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    rank, size = machine_rank * processes + local_rank, machines * processes
+    try:
+        results.put(_join(main, local_rank, on_gpu, init_method=url, rank=rank, world_size=size))
+    except InputError as error:
+        results.put(error)
+        sys.exit(2)
+
+
+def _join(main: Callable[[], int], local_rank: int, on_gpu: bool, **group: Any) -> int:
+    if on_gpu:
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **group)
+    status = main()
+    dist.destroy_process_group()
+    return status

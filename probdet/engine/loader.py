@@ -1,0 +1,116 @@
+"""Training batches. The seed and the iteration alone decide them, so a run resumes exactly."""
+
+import logging
+import os
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import transforms
+from detectron2.data.detection_utils import build_augmentation, filter_empty_instances
+from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
+
+from probdet.data.boxes import area
+from probdet.data.columns import groups
+from probdet.data.images import read_image
+from probdet.engine.datasets import Dataset
+from probdet.errors import InputError
+from probdet.inference.preprocessing import to_tensor
+
+logger = logging.getLogger(__name__)
+
+_SUBSTITUTES = 20  # unreadable images in a row that are put up with
+
+
+class _Example(NamedTuple):
+    path: Path
+    size: tuple[int, int]  # (width, height), or zeros
+    boxes: np.ndarray
+    labels: np.ndarray
+    relative: bool
+
+
+class Examples(torch.utils.data.Dataset):
+    """Indexed by (row, seed), where the seed decides the augmentation."""
+
+    def __init__(self, cfg: CfgNode, datasets: list[Dataset]) -> None:
+        self.cfg = cfg
+        self.examples = [example for dataset in datasets for example in _examples(cfg, dataset)]
+        if not self.examples:
+            raise InputError(f"{datasets[0].gt.source} has no image with an object to train on.")
+        crop = cfg.INPUT.CROP
+        steps = [transforms.RandomCrop(crop.TYPE, crop.SIZE)] if crop.ENABLED else []
+        self.augment = transforms.AugmentationList(steps + build_augmentation(cfg, is_train=True))
+
+    def __getitem__(self, key: tuple[int, int]) -> dict[str, Any]:
+        """An unreadable image gives way to the next, and is named under "skipped"."""
+        row, seed = key
+        skipped = []
+        for offset in range(_SUBSTITUTES):
+            example = self.examples[(row + offset) % len(self.examples)]
+            try:
+                return {**self._load(example, seed), "skipped": skipped}
+            except InputError as error:
+                skipped.append(str(error))
+        return {"skipped": skipped}
+
+    def _load(self, example: _Example, seed: int) -> dict[str, Any]:
+        pixels = read_image(example.path, example.size)
+        boxes = example.boxes * (pixels.shape[1::-1] * 2 if example.relative else 1)
+        np.random.seed(seed)  # noqa: NPY002  # Detectron2's augmentations use the global state
+        sample = transforms.AugInput(pixels, boxes=boxes)
+        self.augment(sample)
+        instances = Instances(sample.image.shape[:2], gt_classes=torch.as_tensor(example.labels))
+        instances.gt_boxes = Boxes(torch.as_tensor(sample.boxes, dtype=torch.float32))
+        instances.gt_boxes.clip(instances.image_size)
+        return {
+            "image": to_tensor(self.cfg, sample.image),
+            "instances": filter_empty_instances(instances),
+            "file_name": str(example.path),
+        }
+
+
+def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
+    gt = dataset.gt[~dataset.gt.crowd]
+    if empty := np.count_nonzero(area(gt.box) == 0):
+        logger.warning("Dropped %d boxes of zero area from %s.", empty, gt.source)
+        gt = gt[area(gt.box) > 0]
+    images = gt.images
+    for index, rows in enumerate(groups(gt.image, len(images))):
+        if len(rows) or not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+            size = int(images.width[index]), int(images.height[index])
+            path = dataset.folder / images.file_name[index]
+            yield _Example(path, size, gt.box[rows], gt.label[rows], gt.relative)
+
+
+def _batch_keys(cfg: CfgNode, wide: list[bool]) -> Iterator[list[tuple[int, int]]]:
+    """The batches of all processes together, from iteration 0. Each has one orientation."""
+    waiting: dict[bool, list[tuple[int, int]]] = {False: [], True: []}
+    for epoch in count():
+        rng = np.random.default_rng([cfg.SEED, epoch])
+        rows, seeds = rng.permutation(len(wide)), rng.integers(1 << 32, size=len(wide))
+        for row, seed in zip(rows.tolist(), seeds.tolist(), strict=True):
+            batch = waiting[wide[row]]
+            batch.append((row, seed))
+            if len(batch) == cfg.SOLVER.IMS_PER_BATCH:
+                yield batch
+                waiting[wide[row]] = []
+
+
+def batches(cfg: CfgNode, examples: Examples, start: int) -> Iterator[list[dict[str, Any]]]:
+    """This process's share of each batch, from iteration `start`."""
+    grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+    wide = [grouped and example.size[0] > example.size[1] for example in examples.examples]
+    keys = islice(_batch_keys(cfg, wide), start, cfg.SOLVER.MAX_ITER)
+    mine = (batch[comm.get_rank() :: comm.get_world_size()] for batch in keys)
+    workers = min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
+    return iter(
+        torch.utils.data.DataLoader(
+            examples, batch_sampler=mine, num_workers=workers, collate_fn=list
+        )
+    )

@@ -1,0 +1,206 @@
+"""A training run from start to end: set-up, training or head fitting, checkpoints, evaluation."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import default_writers
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage, get_event_storage
+from detectron2.utils.logger import setup_logger
+
+from probdet.data import Classes, Metadata, align
+from probdet.data.records import no_predictions
+from probdet.engine.checkpoint import Checkpoint, fingerprint, latest_checkpoint
+from probdet.engine.datasets import load_datasets
+from probdet.engine.evaluator import report_on, summary
+from probdet.engine.head_fit import fit_head, observe
+from probdet.engine.loader import Examples, batches
+from probdet.engine.trainer import Trainer
+from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
+from probdet.errors import InputError
+from probdet.files import write_text
+from probdet.inference.predictor import Predictor
+from probdet.inference.streaming import predict_in_memory
+
+logger = logging.getLogger(__name__)
+
+_LOG_PERIOD = 20
+
+
+def run(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> int:
+    """Returns the exit status: 1 if images had to be skipped, else 0."""
+    job = Run(cfg.clone(), resume, eval_only)
+    if eval_only:
+        job.evaluate()
+    else:
+        job.train()
+    if job.skipped:
+        logger.warning("%d unreadable images were skipped; they are named above.", job.skipped)
+    return int(job.skipped > 0)
+
+
+class Run:
+    """Making one checks all that can be checked before the first step, and writes no result."""
+
+    def __init__(self, cfg: CfgNode, resume: bool, eval_only: bool) -> None:
+        self.cfg, self.folder, self.skipped = cfg, Path(cfg.OUTPUT_DIR), 0
+        self.resumed = _checkpoint_to_resume(self.folder, resume, eval_only)
+        for name in ("detectron2", "probdet"):
+            setup_logger(str(self.folder), comm.get_rank(), name=name, abbrev_name=name)
+        self.train_sets = [] if eval_only else load_datasets(cfg, "TRAIN")
+        self.test_sets = load_datasets(cfg, "TEST")
+        if not (self.test_sets if eval_only else self.train_sets):
+            raise InputError(
+                f"DATASETS.{'TEST' if eval_only else 'TRAIN'} is empty; name a dataset."
+            )
+
+        self.frozen = cfg.PROBDET.FREEZE_DETECTOR
+        if self.frozen and cfg.PROBDET.LOSS == "none":
+            raise InputError("With PROBDET.LOSS none, a frozen detector has nothing to fit.")
+        if not self.frozen and not eval_only and cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
+            raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
+        weights = weights_of(self.resumed) if self.resumed else read_weights(cfg.MODEL.WEIGHTS)
+        weights.configure(cfg)
+        self.classes = self._classes(weights, trained=eval_only or self.frozen)
+        for dataset in self.test_sets:
+            align(dataset.gt, no_predictions(Metadata(self.classes), "The model"))
+
+        if self.resumed:
+            cfg.SEED = self.resumed.cfg.SEED
+        elif cfg.SEED < 0:
+            cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
+        torch.manual_seed(cfg.SEED)
+        self.model = build_detector(cfg, self.classes)
+        may_lack = (
+            () if eval_only or self.resumed else ("gaussian_head.",) if self.frozen else ("",)
+        )
+        weights.load_into(self.model, may_lack)
+        self.fitted_on = weights.fitted_on if eval_only else None
+
+    def _classes(self, weights: Weights, trained: bool) -> Classes:
+        """A trained detector keeps its classes. Otherwise they are the training set's."""
+        if trained and weights.classes:
+            return weights.classes
+        first, *others = self.train_sets or self.test_sets
+        if (
+            others
+            and not trained
+            and any(o.gt.classes.names != first.gt.classes.names for o in others)
+        ):
+            raise InputError("The training sets must list the same classes in the same order.")
+        if self.resumed and self.resumed.classes != first.gt.classes:
+            raise InputError(f"{self.folder} was trained on other classes than {first.gt.source}.")
+        return first.gt.classes
+
+    def train(self) -> None:
+        if comm.is_main_process():
+            write_text(self.folder / "config.yaml", self.cfg.dump())
+        start = self.resumed.trainer.get("iteration", -1) + 1 if self.resumed else 0
+        steps = self.cfg.PROBDET.HEAD_FIT.STEPS if self.frozen else self.cfg.SOLVER.MAX_ITER
+        writers = default_writers(str(self.folder), steps) if comm.is_main_process() else []
+        with EventStorage(start) as storage:
+            try:
+                for _ in self._fit_head() if self.frozen else self._train_detector():
+                    if (storage.iter + 1) % _LOG_PERIOD == 0:
+                        for writer in writers:
+                            writer.write()
+                    storage.step()
+                _record(self.evaluate())
+            finally:
+                for writer in writers:
+                    writer.write()
+                    writer.close()
+
+    def _fit_head(self) -> Iterator[object]:
+        if self.resumed is None:
+            seen = observe(self._predictor(), self.train_sets, self.cfg.PROBDET.HEAD_FIT.MIN_SCORE)
+            self.skipped += seen.skipped
+            logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
+            yield from fit_head(self.cfg, self.model, seen)
+            self._save("model_final.pth", {})
+
+    def _train_detector(self) -> Iterator[object]:
+        solver, trainer = self.cfg.SOLVER, Trainer(self.cfg, self.model)
+        if self.resumed:
+            trainer.load_state_dict(self.resumed.trainer)
+            logger.info("Resuming at iteration %d.", trainer.iteration)
+        unreadable: set[str] = set()
+        storage, began = get_event_storage(), time.perf_counter()
+        for batch in batches(self.cfg, Examples(self.cfg, self.train_sets), trainer.iteration):
+            storage.put_scalar("data_time", time.perf_counter() - began)
+            self._note_skipped(batch, unreadable)
+            trainer.step(batch)
+            storage.put_scalar("time", time.perf_counter() - began)
+            if trainer.iteration == solver.MAX_ITER:
+                self._save("model_final.pth", trainer.state_dict())
+            else:
+                if _is_due(trainer.iteration, solver.CHECKPOINT_PERIOD):
+                    self._save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
+                if _is_due(trainer.iteration, self.cfg.TEST.EVAL_PERIOD):
+                    _record(self.evaluate())
+            yield
+            began = time.perf_counter()
+
+    def _note_skipped(self, batch: list[dict[str, Any]], known: set[str]) -> None:
+        for item in batch:
+            if "image" not in item:
+                raise InputError(f"Many images in a row are unusable. {item['skipped'][0]}")
+            for problem in set(item["skipped"]) - known:
+                logger.warning("Skipped: %s", problem)
+                known.add(problem)
+                self.skipped += 1
+
+    def _metadata(self) -> Metadata:
+        name = f"{self.cfg.MODEL.META_ARCHITECTURE}@{fingerprint(self.model.state_dict())}"
+        return Metadata(self.classes, model=name, fitted_on=self.fitted_on)
+
+    def _predictor(self) -> Predictor:
+        return Predictor.of(self.model, self.cfg, self._metadata())
+
+    def _save(self, name: str, trainer: dict[str, Any]) -> None:
+        if comm.is_main_process():
+            checkpoint = Checkpoint(
+                self.model.state_dict(), self.cfg, self._metadata(), trainer=trainer
+            )
+            checkpoint.save_as_latest(self.folder, name)
+            logger.info("Saved %s", self.folder / name)
+
+    def evaluate(self) -> dict[str, Any]:
+        """Predict on each test set, and keep the results under inference/."""
+        results, names = {}, [dataset.name for dataset in self.test_sets]
+        for index, dataset in enumerate(self.test_sets):
+            predictions = predict_in_memory(self._predictor(), dataset.source)
+            self.skipped += len(dataset.source) - len(predictions.metadata.images or ())
+            name = dataset.name if names.count(dataset.name) == 1 else f"{dataset.name}_{index}"
+            if comm.is_main_process():
+                report = report_on(dataset.gt, predictions, self.folder / "inference" / name)
+                results[name] = summary(report)
+        comm.synchronize()
+        return results
+
+
+def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
+    found = comm.all_gather(latest_checkpoint(folder))
+    if found[0] and not resume and not eval_only:
+        raise InputError(
+            f"{folder} holds an earlier run. Go on with it by --resume, or choose another OUTPUT_DIR."
+        )
+    if resume and any(found) and not all(found):
+        raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
+    return Checkpoint.load(folder) if resume and found[0] else None
+
+
+def _is_due(iteration: int, period: int) -> bool:
+    return period > 0 and iteration % period == 0
+
+
+def _record(results: dict[str, Any]) -> None:
+    results = next(iter(results.values())) if len(results) == 1 else results
+    get_event_storage().put_scalars(**flatten_results_dict(results), smoothing_hint=False)

@@ -1,0 +1,102 @@
+"""One optimisation step, and the state that it takes to go on from there."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.solver import build_lr_scheduler
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from probdet.engine.solver import build_optimizer, clip_gradients
+from probdet.errors import InputError, first_few
+from probdet.modeling import GaussianDetector
+from probdet.modeling.detector import Inputs
+
+
+class Trainer:
+    def __init__(self, cfg: CfgNode, model: GaussianDetector) -> None:
+        self.cfg, self.model, self.iteration = cfg, model.train(), 0
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer = build_optimizer(cfg, model)
+        self.schedule = build_lr_scheduler(cfg, self.optimizer)
+        on_gpu = model.device.type == "cuda"
+        self.half = torch.float16 if on_gpu else torch.bfloat16
+        self.scaler = torch.GradScaler(enabled=cfg.SOLVER.AMP.ENABLED and on_gpu)
+        self.network: nn.Module = model
+        if comm.get_world_size() > 1:
+            devices = [model.device] if on_gpu else None
+            self.network = DistributedDataParallel(model, devices, broadcast_buffers=False)
+
+    def step(self, batch: Inputs) -> None:
+        """Update the weights, or raise and leave them as they were if the loss is not finite."""
+        # Seeding each step leaves no random state to save.
+        seed = np.random.SeedSequence([self.cfg.SEED, self.iteration, comm.get_rank()])
+        torch.manual_seed(seed.generate_state(1)[0])
+        losses = self._losses(batch)
+        self._record(losses, batch)
+        self.optimizer.zero_grad()
+        self.scaler.scale(sum(losses.values())).backward()
+        self.scaler.unscale_(self.optimizer)
+        # The scaler expects overflows, and skips those steps itself.
+        if not clip_gradients(self.cfg, self.model).isfinite() and not self.scaler.is_enabled():
+            raise self._diverged("the gradient", [item["file_name"] for item in batch])
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.schedule.step()
+        self.iteration += 1
+
+    def _losses(self, batch: Inputs) -> dict[str, Tensor]:
+        try:
+            with torch.autocast(self.model.device.type, self.half, self.cfg.SOLVER.AMP.ENABLED):
+                return self.network(batch)
+        except FloatingPointError:  # Detectron2 checks the proposals before there is any loss
+            files = [item["file_name"] for item in batch]
+            raise self._diverged("the input of loss_rpn_cls or loss_rpn_loc", files) from None
+
+    def _record(self, losses: dict[str, Tensor], batch: Inputs) -> None:
+        mine = {name: loss.item() for name, loss in losses.items()}
+        shares = comm.all_gather((mine, [item["file_name"] for item in batch]))
+        for values, files in shares:
+            if bad := [name for name, value in values.items() if not math.isfinite(value)]:
+                raise self._diverged(", ".join(bad), files)
+        means = {name: float(np.mean([values[name] for values, _ in shares])) for name in mine}
+        storage = get_event_storage()
+        storage.put_scalars(total_loss=sum(means.values()), **means)
+        storage.put_scalar("lr", self.optimizer.param_groups[0]["lr"], smoothing_hint=False)
+
+    def _diverged(self, what: str, files: list[str]) -> InputError:
+        return InputError(
+            f"At iteration {self.iteration}, {what} became NaN or infinite on the images "
+            f"{first_few(files, 64)}. Earlier checkpoints are intact. Check those images' boxes, "
+            "or lower SOLVER.BASE_LR."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "iteration": self.iteration - 1,  # the last one done, as Detectron2 counts
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "loss_normalizer": comm.all_gather(getattr(self.model, "loss_normalizer", None)),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iteration = state["iteration"] + 1
+        # The rates come from the config, so that a resumed run may change its schedule.
+        settings = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": settings})
+        if self.iteration < self.cfg.SOLVER.MAX_ITER:
+            self.schedule.last_epoch = self.iteration
+            for group, rate in zip(
+                self.optimizer.param_groups, self.schedule.get_lr(), strict=True
+            ):
+                group["lr"] = rate
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        normalizers = state["loss_normalizer"]
+        if (normalizer := normalizers[comm.get_rank() % len(normalizers)]) is not None:
+            self.model.loss_normalizer = normalizer

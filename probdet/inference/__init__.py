@@ -1,0 +1,1 @@
+"""Running trained detectors: prediction, merging and export."""

@@ -1,0 +1,17 @@
+"""From one run's candidates to its detections. `mixture` joins several runs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from probdet.inference.merging import bayes_od
+from probdet.modeling import Candidates
+
+Merge = Callable[[Candidates, Tensor], Candidates]  # the candidates, and the rows that NMS keeps
+
+MERGES: dict[str, Merge] = {
+    "nms": lambda candidates, survivors: candidates[survivors],
+    "bayes_od": partial(bayes_od.fuse, independent=True),
+    "bayes_od_ci": partial(bayes_od.fuse, independent=False),
+}

@@ -1,0 +1,64 @@
+"""Several runs on one image, of an ensemble or with dropout, as one set of detections."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probdet.data import Predictions
+from probdet.data.boxes import iou
+
+CLUSTER_IOU = 0.5
+
+
+def mix(runs: Sequence[Predictions]) -> Predictions:
+    """The moments of each cluster's mixture, best first.
+
+    The covariance is the sum of two extra columns: `aleatoric_covar`, the mean of the members'
+    covariances, and `epistemic_covar`, the covariance of their means.
+    """
+    pooled = Predictions.concatenate(runs)
+    run = np.repeat(np.arange(len(runs)), [len(found) for found in runs])
+    # Sorting by content makes the result independent of the order of the runs.
+    order = np.lexsort((*pooled.mean.T, pooled.category_id, -pooled.score))
+    pooled = pooled[order]
+    seeds, cluster = _clusters(pooled, run[order])
+
+    member = (cluster == np.arange(len(seeds))[:, None]).astype(float)
+    size = member.sum(1)
+    share = member / size[:, None]
+    mean = share @ pooled.mean
+    offset = pooled.mean - mean[cluster]
+    epistemic = np.tensordot(share, offset[:, :, None] * offset[:, None, :], 1)
+    aleatoric = (
+        0 * epistemic if pooled.covariance is None else np.tensordot(share, pooled.covariance, 1)
+    )
+
+    # A run that missed the object votes for background.
+    assert pooled.probs is not None
+    probs = member @ pooled.probs / len(runs)
+    if pooled.metadata.activation == "softmax":
+        probs[:, -1] += 1 - size / len(runs)
+    best = pooled[seeds]
+    mixed = best.replace(
+        score=member @ pooled.score / len(runs),
+        probs=probs.astype(np.float32),
+        mean=mean,
+        covariance=aleatoric + epistemic,
+        extras={**best.extras, "aleatoric_covar": aleatoric, "epistemic_covar": epistemic},
+    )
+    return mixed[np.argsort(-mixed.score, kind="stable")]
+
+
+def _clusters(boxes: Predictions, run: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The best free box takes the closest free box of its class from each other run."""
+    cluster, seeds = np.full(len(boxes), -1), []
+    for seed in range(len(boxes)):
+        if cluster[seed] >= 0:
+            continue
+        same_class = boxes.category_id == boxes.category_id[seed]
+        free = np.flatnonzero((cluster < 0) & same_class & (run != run[seed]))
+        overlap = iou(boxes.mean[seed], boxes.mean[free])
+        near = free[np.argsort(-overlap, kind="stable")[: (overlap >= CLUSTER_IOU).sum()]]
+        cluster[[seed, *near[np.unique(run[near], return_index=True)[1]]]] = len(seeds)
+        seeds.append(seed)
+    return np.array(seeds, dtype=int), cluster

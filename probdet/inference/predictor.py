@@ -1,0 +1,197 @@
+"""A trained model, ready to be called on images."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from probdet.data import Metadata, Predictions
+from probdet.data.columns import Id
+from probdet.data.images import ImageLike, read_image
+from probdet.engine.checkpoint import Checkpoint
+from probdet.engine.config import override
+from probdet.engine.weights import build_detector, weights_of
+from probdet.errors import InputError, first_few
+from probdet.files import PathLike
+from probdet.inference.merging import MERGES
+from probdet.inference.merging.mixture import mix
+from probdet.inference.outputs import to_predictions
+from probdet.inference.preprocessing import network_input
+from probdet.inference.speed import optimise
+from probdet.modeling import Candidates, GaussianDetector
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Member(NamedTuple):
+    model: GaussianDetector
+    cfg: CfgNode
+
+
+class Prepared(NamedTuple):
+    """An image, resized for each member."""
+
+    tensors: list[Tensor]
+    height: int
+    width: int
+
+
+class Predictor:
+    """Call it on an image to get `Predictions`. Make one with `Predictor.load`."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        metadata: Metadata,
+        merge: str = "nms",
+        dropout_runs: int = 0,
+        precision: str = "fp32",
+    ) -> None:
+        """Takes over the models, which can then no longer be trained."""
+        self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
+        self.precision = precision
+        self.metadata = replace(metadata, activation=members[0].model.activation)
+        self._check()
+        for model, _ in members:
+            optimise(model)
+            for layer in _dropout_layers(model) if dropout_runs else ():
+                layer.train()
+
+    @classmethod
+    def load(
+        cls,
+        model: PathLike | Sequence[PathLike],
+        *,
+        device: str | None = None,
+        precision: str = "fp32",
+        merge: str = "nms",
+        dropout_runs: int = 0,
+        options: Sequence[Any] = (),
+    ) -> Self:
+        """
+        Args:
+            model: a run folder, a checkpoint or a built-in name. Several make an ensemble.
+            device: a GPU if there is one, unless given.
+            precision: "fp32", "bf16" or "fp16". Boxes and covariances are float32 in any case.
+            merge: "nms", "bayes_od" or "bayes_od_ci".
+            dropout_runs: how many runs of Monte Carlo dropout to mix.
+            options: KEY VALUE pairs that override the model's config.
+        """
+        names = [model] if isinstance(model, str | Path) else list(model)  # type: ignore[arg-type]
+        checkpoints = [Checkpoint.load(name) for name in names]
+        if len({checkpoint.classes for checkpoint in checkpoints}) > 1:
+            raise InputError(f"The ensemble {first_few(map(str, names))} differs in its classes.")
+        members = [_member(checkpoint, device, options) for checkpoint in checkpoints]
+        return cls(
+            members,
+            _identity(checkpoints, merge, dropout_runs, options),
+            merge,
+            dropout_runs,
+            precision,
+        )
+
+    @classmethod
+    def of(cls, model: GaussianDetector, cfg: CfgNode, metadata: Metadata) -> Self:
+        """For a model that is still being trained: works on a copy."""
+        return cls([Member(copy.deepcopy(model), cfg)], metadata)
+
+    def _check(self) -> None:
+        for name, value, known in (
+            ("merge", self.merge, MERGES),
+            ("precision", self.precision, PRECISIONS),
+        ):
+            if value not in known:
+                raise InputError(
+                    f"The {name} {value!r} is unknown; choose from {first_few(known)}."
+                )
+        if self.dropout_runs < 0 or self.dropout_runs == 1:
+            raise InputError("Monte Carlo dropout needs at least 2 runs.")
+        models = [member.model for member in self.members]
+        if len({(model.activation, model.gaussian_head is None) for model in models}) > 1:
+            raise InputError(
+                "An ensemble's members must all have softmax or all have sigmoid class vectors, "
+                "and all or none a Gaussian head: otherwise their outputs cannot be averaged."
+            )
+        for model in models:
+            if self.merge != "nms" and model.nms_threshold is None:
+                raise InputError("BayesOD fuses what NMS discards, and DETR discards nothing.")
+            if self.merge != "nms" and model.gaussian_head is None:
+                raise InputError("BayesOD needs covariances, but this model's loss is `none`.")
+            if self.dropout_runs and not _dropout_layers(model):
+                raise InputError("This model has no dropout; train it with PROBDET.DROPOUT 0.1.")
+
+    def __call__(self, image: ImageLike, image_id: Id | None = None) -> Predictions:
+        """Detections in a file, a PIL image or an (H, W, 3) RGB array, best first."""
+        name = Path(image).name if isinstance(image, str | Path) else ""
+        return self.run(
+            self.prepare(read_image(image)), (name or 0) if image_id is None else image_id, name
+        )
+
+    def prepare(self, pixels: np.ndarray) -> Prepared:
+        """The part of a call that can run in another thread."""
+        return Prepared([network_input(cfg, pixels) for _, cfg in self.members], *pixels.shape[:2])
+
+    def run(self, image: Prepared, image_id: Id, file_name: str) -> Predictions:
+        runs = [
+            to_predictions(found.to_instances(*image[1:]), self.metadata, image_id, file_name)
+            for found in self.detect(image)
+        ]
+        return runs[0] if len(runs) == 1 else mix(runs)[: self.members[0].model.max_detections]
+
+    @torch.no_grad()
+    def detect(self, image: Prepared) -> list[Candidates]:
+        """The detections of each run of each member."""
+        runs = []
+        for (model, _), tensor in zip(self.members, image.tensors, strict=True):
+            size = torch.tensor([image.width, image.height], device=model.device).float()
+            with self._context(model.device):
+                images = model.preprocess_image([{"image": tensor}])
+                encoded = model.encode(images)  # shared by all dropout runs
+                repeats = range(self.dropout_runs or 1)
+                found = [model.candidates(encoded, images, size[None])[0] for _ in repeats]
+            runs += [model.framed(MERGES[self.merge](c, model.survivors(c)), size) for c in found]
+        return runs
+
+    @contextmanager
+    def _context(self, device: torch.device) -> Iterator[None]:
+        dtype, seeded = PRECISIONS[self.precision], self.dropout_runs > 0
+        with (
+            torch.autocast(device.type, dtype, enabled=dtype is not None),
+            torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seeded),
+        ):
+            if seeded:  # an image's result must not depend on the images before it
+                torch.manual_seed(0)
+            yield
+
+
+def _dropout_layers(model: GaussianDetector) -> list[nn.Dropout]:
+    return [m for m in model.dropout_scope.modules() if isinstance(m, nn.Dropout) and m.p > 0]
+
+
+def _member(checkpoint: Checkpoint, device: str | None, options: Sequence[Any]) -> Member:
+    cfg = override(
+        checkpoint.cfg.clone(), [*options, *(["MODEL.DEVICE", device] if device else [])]
+    )
+    model = build_detector(cfg, checkpoint.classes)
+    weights_of(checkpoint).load_into(model)
+    return Member(model, cfg)
+
+
+def _identity(
+    checkpoints: list[Checkpoint], merge: str, dropout_runs: int, options: Sequence[Any]
+) -> Metadata:
+    """The models' metadata, under a name that tells this way of running them from any other."""
+    name = "+".join(sorted(checkpoint.metadata.model for checkpoint in checkpoints))
+    name += f" {merge}" * (merge != "nms") + f" dropout={dropout_runs}" * bool(dropout_runs)
+    name += "".join(
+        f" {key}={value}" for key, value in zip(options[::2], options[1::2], strict=True)
+    )
+    fitted = [c.metadata for c in checkpoints if c.metadata.fitted_on is not None]
+    return replace((fitted or [checkpoints[0].metadata])[0], model=name)

@@ -1,0 +1,90 @@
+"""What a detector hands over: possible detections in one image, before any merging."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from detectron2.layers import batched_nms
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class CodedBoxes:
+    """Boxes as a detector codes them, with what the Gaussian head reads. R rows.
+
+    Attributes:
+        features: (R, C).
+        slot: (R,) which of the head's outputs applies: the anchor shape, or the class.
+        code: (R, 4) the box in the coder's units.
+        reference: (R, 4) corners of the anchor, proposal or image that the code refers to.
+    """
+
+    features: Tensor
+    slot: Tensor
+    code: Tensor
+    reference: Tensor
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(*(column.to(device) for column in vars(self).values()))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """R possible detections. Boxes are corners in pixels of the original image.
+
+    Attributes:
+        label, score: (R,).
+        probs: (R, K) sigmoid values, or (R, K + 1) softmax values with background last.
+        mean: (R, 4).
+        covariance: (R, 4, 4), unless the detector is deterministic.
+        coded: the head's inputs; its references are in the original image too.
+        extras: further columns, which end up in `Predictions.extras`.
+    """
+
+    label: Tensor
+    score: Tensor
+    probs: Tensor
+    mean: Tensor
+    covariance: Tensor | None
+    coded: CodedBoxes
+    extras: dict[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        columns = {k: v[rows] for k, v in vars(self).items() if k != "extras" and v is not None}
+        return replace(self, **columns, extras={k: v[rows] for k, v in self.extras.items()})
+
+    def survivors(self, iou_threshold: float | None, limit: int) -> Tensor:
+        """The rows that NMS keeps, best first. With no threshold, the best rows."""
+        if iou_threshold is None:
+            return self.score.argsort(descending=True)[:limit]
+        return batched_nms(self.mean, self.score, self.label, iou_threshold)[:limit]
+
+    def clipped(self, size: Tensor) -> Self:
+        """With the means inside an image of `size`, (width, height)."""
+        return replace(self, mean=torch.minimum(self.mean.clamp(min=0), size.repeat(2)))
+
+    def to_instances(self, height: int, width: int) -> Instances:
+        """Detectron2's output fields, plus `pred_probs`, `pred_covariances` and `pred_<extra>`."""
+        instances = Instances(
+            (height, width),
+            pred_boxes=Boxes(self.mean),
+            scores=self.score,
+            pred_classes=self.label,
+            pred_probs=self.probs,
+            **{f"pred_{name}": column for name, column in self.extras.items()},
+        )
+        if self.covariance is not None:
+            instances.pred_covariances = self.covariance
+        return instances

@@ -1,0 +1,45 @@
+"""From the units in which a detector predicts boxes to corners in pixels."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from probdet.gaussian import deltas_to_corners, scale_covariance
+
+
+class Coder(Protocol):
+    unit: tuple[float, ...]  # the code of a shift by the reference's whole size
+
+    def decode(self, code: Tensor, covariance: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        """The corners' mean (R, 4) and covariance (R, 4, 4), in the reference's pixels."""
+
+
+class DeltaCoder:
+    """Weighted (dx, dy, dw, dh) against an anchor or a proposal."""
+
+    def __init__(self, weights: tuple[float, ...]) -> None:
+        self.unit = tuple(weights)
+
+    def decode(self, code: Tensor, covariance: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        unit = code.new_tensor(self.unit)
+        return deltas_to_corners(code / unit, scale_covariance(covariance, 1 / unit), reference)
+
+
+DELTA_CONTEXT = 6
+
+
+def with_delta_context(features: Tensor, code: Tensor, reference: Tensor) -> Tensor:
+    """Append each box's deltas and its reference's log size, which pooled features do not show."""
+    size = (reference[:, 2:] - reference[:, :2]).clamp(min=1)
+    return torch.cat([features.float(), code.detach().tanh(), (size / 64).log()], 1)
+
+
+class RelativeCoder:
+    """Corners as fractions of the image, whose frame (0, 0, W, H) is the reference."""
+
+    unit: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
+
+    def decode(self, code: Tensor, covariance: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        size = reference[:, [2, 3, 2, 3]]
+        return code * size, scale_covariance(covariance, size)

@@ -1,0 +1,1 @@
+"""DETR, written on Detectron2's backbones."""

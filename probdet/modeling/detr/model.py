@@ -1,0 +1,198 @@
+"""DETR (Carion et al. 2020) with Gaussian boxes over the corners, in fractions of the image.
+
+Shapes: L decoder layers, B images, Q queries, K classes, C channels.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.structures import ImageList, Instances
+from detectron2.utils import comm
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, interpolate
+from torchvision.ops import MLP, box_convert, generalized_box_iou_loss
+
+from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.coders import RelativeCoder
+from probdet.modeling.detector import GaussianDetector, Inputs, Proposed
+from probdet.modeling.detr import context
+from probdet.modeling.detr.matcher import HungarianMatcher, centre_form
+from probdet.modeling.detr.transformer import (
+    Decoder,
+    DecoderLayer,
+    Encoder,
+    EncoderLayer,
+    Memory,
+    sine_positions,
+)
+from probdet.modeling.precision import full_precision
+
+
+class _Outputs(NamedTuple):
+    states: Tensor  # (L, B, Q, C)
+    logits: Tensor  # (L, B, Q, K + 1)
+    boxes: Tensor  # (L, B, Q, 4)
+
+
+@META_ARCH_REGISTRY.register()
+class GaussianDETR(GaussianDetector):
+    activation = "softmax"
+    clips_detections = False
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        detr: CfgNode,
+        options: CfgNode,
+        pixel_mean: list[float],
+        pixel_std: list[float],
+        max_detections: int,
+    ) -> None:
+        """`detr` is the config's MODEL.DETR node, and `options` its PROBDET node."""
+        super().__init__()
+        self.backbone, self.detr = backbone, detr
+        self.coder, self.nms_threshold, self.max_detections = RelativeCoder(), None, max_detections
+        self.matcher = HungarianMatcher(detr.L1_WEIGHT, detr.GIOU_WEIGHT)
+        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
+        self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
+
+        channels = detr.HIDDEN_DIM
+        layer = (channels, detr.NHEADS, detr.DIM_FEEDFORWARD, detr.DROPOUT)
+        shape = backbone.output_shape()[detr.IN_FEATURE]
+        self.input_projection = nn.Conv2d(shape.channels, channels, 1)
+        self.encoder = Encoder([EncoderLayer(*layer) for _ in range(detr.ENC_LAYERS)])
+        self.decoder = Decoder([DecoderLayer(*layer) for _ in range(detr.DEC_LAYERS)], channels)
+        for weight in (*self.encoder.parameters(), *self.decoder.parameters()):
+            if weight.dim() > 1:
+                nn.init.xavier_uniform_(weight)
+        self.query_position_embeddings = nn.Embedding(detr.NUM_QUERIES, channels)
+        self.classifier = nn.Linear(channels, detr.NUM_CLASSES + 1)
+        self.box_predictor = MLP(channels, [channels, channels, 4])
+        self.logit_sigma = None
+        if options.LOGIT_VARIANCE:
+            self.logit_sigma = nn.Linear(channels, detr.NUM_CLASSES + 1)
+        self.add_heads(options, (channels, context.CHANNELS), slots=1, initial_sigma=0.01)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "backbone": build_backbone(cfg),
+            "detr": cfg.MODEL.DETR,
+            "options": cfg.PROBDET,
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+        }
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.pixel_mean.device
+
+    @property
+    def dropout_scope(self) -> nn.Module:
+        return self.decoder
+
+    def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        images = (item["image"].to(self.device) for item in batched_inputs)
+        return ImageList.from_tensors([(x - self.pixel_mean) / self.pixel_std for x in images])
+
+    def encode(self, images: ImageList) -> tuple[Memory, ImageList]:
+        maps = self.input_projection(self.backbone(images.tensor)[self.detr.IN_FEATURE])
+        valid = torch.ones_like(maps[:, 0], dtype=torch.bool)
+        if padded := len(images) > 1 and len(set(images.image_sizes)) > 1:
+            inside = torch.zeros_like(images.tensor[:, :1])
+            for mask, (height, width) in zip(inside, images.image_sizes, strict=True):
+                mask[:, :height, :width] = 1
+            valid = interpolate(inside, maps.shape[-2:])[:, 0] > 0
+        cells, position = maps.flatten(2).mT.float(), sine_positions(valid, self.detr.HIDDEN_DIM)
+        return self.encoder(cells, position, valid.flatten(1) if padded else None), images
+
+    def _decode(self, memory: Memory) -> _Outputs:
+        with full_precision(memory.values):
+            states = self.decoder(self.query_position_embeddings.weight, memory)
+            logits = self.classifier(states)
+            if self.logit_sigma is not None:
+                logits = self.with_logit_noise(logits, self.logit_sigma(states))
+            boxes = box_convert(self.box_predictor(states).sigmoid(), "cxcywh", "xyxy")
+        return _Outputs(states, logits, boxes)
+
+    def _coded(self, outputs: _Outputs, image: int, shape: Any) -> CodedBoxes:
+        """All queries of one image, whose `shape` is (height, width)."""
+        states, boxes = outputs.states[-1, image], outputs.boxes[:, image]
+        with full_precision(states):
+            seen = context.query_context(boxes, outputs.logits[-1, image].softmax(-1))
+        size = torch.as_tensor(shape, device=self.device).flip(0).float()
+        frame = torch.cat([0 * size, size]).expand_as(boxes[-1])
+        slot = torch.zeros_like(states[:, 0], dtype=torch.int64)
+        return CodedBoxes(torch.cat([states, seen], 1), slot, boxes[-1], frame)
+
+    def propose(self, encoded: tuple[Memory, ImageList]) -> list[Proposed]:
+        memory, images = encoded
+        outputs, found = self._decode(memory), []
+        for image, shape in enumerate(images.image_sizes):
+            probs = outputs.logits[-1, image].softmax(-1)
+            score, label = probs[:, :-1].max(1)
+            row = (score > self.detr.SCORE_THRESH_TEST).nonzero()[:, 0]
+            coded = self._coded(outputs, image, shape)[row]
+            found.append(Proposed(label[row], score[row], probs[row], coded))
+        return found
+
+    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+        outputs = self._decode(self.encode(images)[0])
+        labels = [target.gt_classes for target in targets]
+        frames = (outputs.boxes.new_tensor(t.image_size[::-1] * 2) for t in targets)
+        boxes = [t.gt_boxes.tensor / frame for t, frame in zip(targets, frames, strict=True)]
+        per_box = 1 / _mean_over_processes(sum(map(len, labels)), self.device).clamp(min=1)
+
+        with full_precision(outputs.boxes):
+            layers = list(zip(outputs.logits, outputs.boxes, strict=True))
+            layers = layers if self.detr.DEEP_SUPERVISION else layers[-1:]
+            scored = [self._set_losses(*layer, labels, boxes, per_box) for layer in layers]
+        losses, rows, target = scored.pop()
+        if scored:
+            losses["loss_aux"] = sum(sum(earlier[0].values()) for earlier in scored)
+        if self.gaussian_head is None:
+            return losses
+        coded = [self._coded(outputs, i, shape) for i, shape in enumerate(images.image_sizes)]
+        matched, weight = CodedBoxes.concatenate(coded)[rows], self.detr.L1_WEIGHT * per_box
+        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
+
+    def _set_losses(
+        self,
+        logits: Tensor,
+        boxes: Tensor,
+        labels: list[Tensor],
+        true: list[Tensor],
+        per_box: Tensor,
+    ) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """One layer's losses, its matched rows among the B * Q, and their true boxes."""
+        pairs = [self.matcher(*image) for image in zip(logits, boxes, labels, true, strict=True)]
+        rows = torch.cat([query + i * logits.shape[1] for i, (query, _) in enumerate(pairs)])
+        target = torch.cat([box[index] for box, (_, index) in zip(true, pairs, strict=True)])
+        wanted = torch.full_like(logits[..., 0], self.detr.NUM_CLASSES, dtype=torch.int64).flatten()
+        wanted[rows] = torch.cat([y[index] for y, (_, index) in zip(labels, pairs, strict=True)])
+        class_weight = logits.new_tensor([1] * self.detr.NUM_CLASSES + [self.detr.NO_OBJECT_WEIGHT])
+
+        found = boxes.flatten(0, 1)[rows]
+        l1 = (centre_form(found) - centre_form(target)).abs().sum()
+        giou = generalized_box_iou_loss(found, target, "sum")
+        losses = {
+            "loss_cls": cross_entropy(logits.flatten(0, 1), wanted, class_weight),
+            "loss_box_reg": self.detr.L1_WEIGHT * per_box * l1,
+            "loss_giou": self.detr.GIOU_WEIGHT * per_box * giou,
+        }
+        return losses, rows, target
+
+
+def _mean_over_processes(count: int, device: torch.device) -> Tensor:
+    total = torch.tensor(float(count), device=device)
+    if comm.get_world_size() > 1:
+        torch.distributed.all_reduce(total)
+    return total / comm.get_world_size()

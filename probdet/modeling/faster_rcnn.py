@@ -1,0 +1,106 @@
+"""Faster R-CNN with Gaussian boxes. Shapes: P proposals, K classes, C channels."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, StandardROIHeads
+from detectron2.structures import ImageList, Instances
+from torch import Tensor, nn
+
+from probdet.errors import InputError
+from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.coders import DELTA_CONTEXT, DeltaCoder, with_delta_context
+from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
+from probdet.modeling.precision import full_precision
+
+
+@META_ARCH_REGISTRY.register()
+class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
+    activation = "softmax"
+    clips_candidates = True
+
+    @configurable
+    def __init__(self, *, options: CfgNode, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if type(self.roi_heads) is not StandardROIHeads or self.roi_heads.mask_on:
+            raise InputError("Faster R-CNN needs MODEL.ROI_HEADS.NAME StandardROIHeads, no masks.")
+        output = self.roi_heads.box_predictor
+        self.coder = DeltaCoder(output.box2box_transform.weights)
+        self.nms_threshold, self.max_detections = output.test_nms_thresh, output.test_topk_per_image
+        self.boxes_per_proposal = output.bbox_pred.out_features // 4
+        channels = output.bbox_pred.in_features
+        add_dropout(self.roi_heads.box_head, options.DROPOUT)
+        self.logit_sigma = None
+        if options.LOGIT_VARIANCE:
+            self.logit_sigma = nn.Linear(channels, output.cls_score.out_features)
+        self.add_heads(
+            options, (channels, DELTA_CONTEXT), self.boxes_per_proposal, initial_sigma=0.08
+        )
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {**super().from_config(cfg), "options": cfg.PROBDET}
+
+    @property
+    def dropout_scope(self) -> nn.Module:
+        return self.roi_heads.box_head
+
+    def encode(self, images: ImageList) -> tuple[Tensor, list[Instances]]:
+        pyramid = self.backbone(images.tensor)
+        proposals, _ = self.proposal_generator(images, pyramid)
+        return self._pool(pyramid, proposals), proposals
+
+    def _pool(self, pyramid: dict[str, Tensor], proposals: list[Instances]) -> Tensor:
+        # ROIAlign gives the boxes the features' type, so these cannot be in half precision.
+        maps = [pyramid[name].float() for name in self.roi_heads.box_in_features]
+        with full_precision(maps[0]):
+            return self.roi_heads.box_pooler(maps, [p.proposal_boxes for p in proposals])
+
+    def _outputs(self, pooled: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Features (P, C), logits (P, K + 1) and deltas (P, 4K) or (P, 4)."""
+        features = self.roi_heads.box_head(pooled).flatten(1).float()
+        with full_precision(features):
+            logits, deltas = self.roi_heads.box_predictor(features)
+            if self.logit_sigma is not None:
+                logits = self.with_logit_noise(logits, self.logit_sigma(features))
+        return features, logits, deltas
+
+    def _coded(
+        self, features: Tensor, deltas: Tensor, boxes: Tensor, row: Tensor, label: Tensor
+    ) -> CodedBoxes:
+        slot = label if self.boxes_per_proposal > 1 else torch.zeros_like(label)
+        box = deltas.view(-1, self.boxes_per_proposal, 4)[row, slot], boxes[row]
+        return CodedBoxes(with_delta_context(features[row], *box), slot, *box)
+
+    def propose(self, encoded: tuple[Tensor, list[Instances]]) -> list[Proposed]:
+        pooled, proposals = encoded
+        outputs = self._outputs(pooled)
+        found, start = [], 0
+        for boxes in (image.proposal_boxes.tensor for image in proposals):
+            features, logits, deltas = (x[start : start + boxes.shape[0]] for x in outputs)
+            start += boxes.shape[0]
+            probs = logits.softmax(1)
+            threshold = self.roi_heads.box_predictor.test_score_thresh
+            row, label = (probs[:, :-1] > threshold).nonzero().unbind(1)
+            coded = self._coded(features, deltas, boxes, row, label)
+            found.append(Proposed(label, probs[row, label], probs[row], coded))
+        return found
+
+    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+        pyramid = self.backbone(images.tensor)
+        proposals, losses = self.proposal_generator(images, pyramid, targets)
+        proposals = self.roi_heads.label_and_sample_proposals(proposals, targets)
+        features, logits, deltas = self._outputs(self._pool(pyramid, proposals))
+        output = self.roi_heads.box_predictor
+        losses |= output.losses((logits, deltas), proposals)
+
+        label = torch.cat([p.gt_classes for p in proposals])
+        boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])
+        # An image without objects has no `gt_boxes`, and no foreground rows either.
+        true_boxes = torch.cat([getattr(p, "gt_boxes", p.proposal_boxes).tensor for p in proposals])
+        row = (label < output.num_classes).nonzero()[:, 0]
+        matched = self._coded(features, deltas, boxes, row, label[row])
+        target = output.box2box_transform.get_deltas(matched.reference, true_boxes[row])
+        weight = output.loss_weight.get("loss_box_reg", 1.0) / max(len(label), 1)
+        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)

@@ -1,0 +1,43 @@
+"""Learned noise on class logits (Kendall and Gal 2017)."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from probdet.data.predictions import Activation
+
+SAMPLES = 10
+_MAX_SIGMA = 6.0
+
+
+def marginal_logits(
+    logits: Tensor, raw_sigma: Tensor, activation: Activation, fresh: bool
+) -> Tensor:
+    """Logits (..., K) of the probabilities averaged over Gaussian noise on `logits`.
+
+    A detector's ordinary loss on them is the attenuated loss. Averaging the losses of the samples
+    instead would only ever shrink the noise.
+
+    Args:
+        raw_sigma: (..., K), unbounded; 0 stands for a sigma of about 0.3.
+        fresh: draw new noise, as in training. Otherwise the result is repeatable.
+    """
+    sigma = _MAX_SIGMA * torch.sigmoid(raw_sigma - 3)
+    noise = _stratified_noise(logits.shape[-1], fresh).to(logits)
+    noisy = logits[..., None, :] + sigma[..., None, :] * noise
+    if activation == "softmax":
+        return noisy.log_softmax(-1).logsumexp(-2) - math.log(SAMPLES)
+    return logsigmoid(noisy).logsumexp(-2) - logsigmoid(-noisy).logsumexp(-2)
+
+
+def _stratified_noise(columns: int, fresh: bool) -> Tensor:
+    """(SAMPLES, columns): each column holds the normal's quantiles, in an order of its own."""
+    quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / SAMPLES) for i in range(SAMPLES)])
+    rng = np.random.default_rng(int(torch.randint(1 << 31, ())) if fresh else 0)
+    return torch.from_numpy(
+        rng.permuted(np.tile(quantiles / quantiles.std(), (columns, 1)), axis=1).T
+    )

@@ -1,0 +1,134 @@
+"""RetinaNet with Gaussian boxes. Shapes: B images, A anchors per cell, K classes, C channels."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
+from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
+from detectron2.structures import Boxes, ImageList, Instances
+from torch import Tensor, nn
+
+from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.coders import DELTA_CONTEXT, DeltaCoder, with_delta_context
+from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
+from probdet.modeling.precision import full_precision
+
+
+class _Level(NamedTuple):
+    """One pyramid level, with its H x W cells flattened."""
+
+    logits: Tensor  # (B, HWA, K)
+    deltas: Tensor  # (B, HWA, 4)
+    features: Tensor  # (B, HW, C)
+    anchors: Tensor  # (HWA, 4)
+
+
+@META_ARCH_REGISTRY.register()
+class GaussianRetinaNet(GaussianDetector, RetinaNet):
+    activation = "sigmoid"
+
+    @configurable
+    def __init__(self, *, options: CfgNode, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.coder = DeltaCoder(self.box2box_transform.weights)
+        self.nms_threshold, self.max_detections = (
+            self.test_nms_thresh,
+            self.max_detections_per_image,
+        )
+        self.cell_anchors = self.head.bbox_pred.out_channels // 4
+        channels = self.head.bbox_pred.in_channels
+        for tower in (self.head.cls_subnet, self.head.bbox_subnet):
+            add_dropout(tower, options.DROPOUT)
+        self.logit_sigma = None
+        if options.LOGIT_VARIANCE:
+            self.logit_sigma = nn.Conv2d(channels, self.head.cls_score.out_channels, 1)
+        self.add_heads(options, (channels, DELTA_CONTEXT), self.cell_anchors, initial_sigma=0.1)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        if cfg.MODEL.RETINANET.NORM != "GN":
+            return {**super().from_config(cfg), "options": cfg.PROBDET}
+        # Detectron2 0.6 tries the norm on one channel, which 32 groups do not divide.
+        plain = cfg.clone()
+        plain.merge_from_list(["MODEL.RETINANET.NORM", ""])
+        arguments = cls.from_config(plain)
+        shapes = [arguments["backbone"].output_shape()[f] for f in arguments["head_in_features"]]
+        return {**arguments, "head": RetinaNetHead(plain, shapes, norm=_group_norm)}
+
+    @property
+    def dropout_scope(self) -> nn.Module:
+        return self.head
+
+    def encode(self, images: ImageList) -> list[Tensor]:
+        pyramid = self.backbone(images.tensor)
+        return [pyramid[name] for name in self.head_in_features]
+
+    def _levels(self, pyramid: list[Tensor]) -> list[_Level]:
+        levels = []
+        for maps, anchors in zip(pyramid, self.anchor_generator(pyramid), strict=True):
+            class_features, box_features = self.head.cls_subnet(maps), self.head.bbox_subnet(maps)
+            logits = _rows(self.head.cls_score(class_features), self.num_classes)
+            if self.logit_sigma is not None:
+                raw_sigma = _rows(self.logit_sigma(class_features), self.num_classes)
+                logits = self.with_logit_noise(logits, raw_sigma)
+            with full_precision(maps):
+                deltas = _rows(self.head.bbox_pred(box_features.float()), 4)
+            features = _rows(box_features, self.head.bbox_pred.in_channels)
+            levels.append(_Level(logits, deltas, features, anchors.tensor))
+        return levels
+
+    def _coded(self, level: _Level, image: Tensor | int, anchor: Tensor) -> CodedBoxes:
+        cell, slot = anchor // self.cell_anchors, anchor % self.cell_anchors
+        box = level.deltas[image, anchor], level.anchors[anchor]
+        return CodedBoxes(with_delta_context(level.features[image, cell], *box), slot, *box)
+
+    def propose(self, encoded: list[Tensor]) -> list[Proposed]:
+        levels = self._levels(encoded)
+        return [self._propose_image(levels, image) for image in range(len(encoded[0]))]
+
+    def _propose_image(self, levels: list[_Level], image: int) -> Proposed:
+        label, score, probs, coded = zip(
+            *(self._best(level, image) for level in levels), strict=True
+        )
+        return Proposed(*map(torch.cat, (label, score, probs)), CodedBoxes.concatenate(coded))
+
+    def _best(self, level: _Level, image: int) -> Proposed:
+        """The level's top (anchor, class) pairs. Few anchors get as far as a whole sigmoid."""
+        logits = level.logits[image]
+        anchor = (logits.amax(1).float().sigmoid() > self.test_score_thresh).nonzero()[:, 0]
+        probs = logits[anchor].float().sigmoid()
+        row, label = (probs > self.test_score_thresh).nonzero().unbind(1)
+        score, order = probs[row, label].sort(descending=True)
+        top = slice(self.test_topk_candidates)
+        row, label = row[order[top]], label[order[top]]
+        return Proposed(label, score[top], probs[row], self._coded(level, image, anchor[row]))
+
+    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+        levels = self._levels(self.encode(images))
+        logits, deltas, features, anchors = zip(*levels, strict=True)
+        boxes = [Boxes(level) for level in anchors]
+        with full_precision(images.tensor):
+            labels, true_boxes = self.label_anchors(boxes, targets)
+            losses = self.losses(
+                boxes, [x.float() for x in logits], labels, list(deltas), true_boxes
+            )
+
+        stacked = torch.stack(labels)
+        image, anchor = ((stacked >= 0) & (stacked < self.num_classes)).nonzero().unbind(1)
+        merged = _Level(logits[0], torch.cat(deltas, 1), torch.cat(features, 1), torch.cat(anchors))
+        matched = self._coded(merged, image, anchor)
+        true_box = torch.stack(true_boxes)[image, anchor]
+        target = self.box2box_transform.get_deltas(matched.reference, true_box)
+        weight = 1 / self.loss_normalizer
+        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
+
+
+def _rows(maps: Tensor, width: int) -> Tensor:
+    """(B, A * width, H, W) -> (B, HWA, width)."""
+    return maps.permute(0, 2, 3, 1).reshape(maps.shape[0], -1, width)
+
+
+def _group_norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(math.gcd(32, channels), channels)

@@ -1,0 +1,22 @@
+"""A narrow ResNet with one block per stage, which trains from scratch on a CPU in minutes."""
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, ResNet
+from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
+
+
+@BACKBONE_REGISTRY.register()
+def build_small_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    """Sized by MODEL.RESNETS, and topped by a pyramid if MODEL.FPN names input features."""
+    resnet, fpn = cfg.MODEL.RESNETS, cfg.MODEL.FPN
+    stem = BasicStem(input_shape.channels, resnet.STEM_OUT_CHANNELS, resnet.NORM)
+    widths = [stem.out_channels, *(resnet.RES2_OUT_CHANNELS << stage for stage in range(4))]
+    stages = [
+        [BasicBlock(widths[i], widths[i + 1], stride=2 if i else 1, norm=resnet.NORM)]
+        for i in range(4)
+    ]
+    bottom_up = ResNet(stem, stages, out_features=resnet.OUT_FEATURES)
+    if not fpn.IN_FEATURES:
+        return bottom_up
+    return FPN(bottom_up, fpn.IN_FEATURES, fpn.OUT_CHANNELS, fpn.NORM)
