@@ -12,3 +12,11 @@ def first_few(values: Iterable[object], count: int = 5) -> str:
     """The first values, quoted, for an error message."""
     shown = [repr(value) for value in islice(values, count + 1)]
     return ", ".join(shown[:count]) + (", ..." if len(shown) > count else "")
+
+
+def check_version(found: object, supported: int, source: str) -> None:
+    if found != supported:
+        raise InputError(
+            f"{source} has format version {found}, but this probdet reads version {supported}. "
+            "Upgrade probdet."
+        )

@@ -6,7 +6,7 @@ MODEL:
     IN_FEATURES: [res3, res4]
     OUT_CHANNELS: 32
   ANCHOR_GENERATOR:
-    SIZES: [[38]]
+    SIZES: [[33]]
     ASPECT_RATIOS: [[1.0]]
   RPN:
     IN_FEATURES: [p3]

@@ -5,7 +5,7 @@ MODEL:
   FPN:
     IN_FEATURES: [res3, res4]
   ANCHOR_GENERATOR:
-    SIZES: [[38]]
+    SIZES: [[33]]
     ASPECT_RATIOS: [[1.0]]
   RETINANET:
     IN_FEATURES: [p3]

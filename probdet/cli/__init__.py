@@ -16,7 +16,14 @@ COMMANDS = (
     "train",
     "predict",
     "evaluate",
+    "compare",
+    "calibrate",
+    "certify",
+    "inspect",
+    "draw",
     "convert",
+    "sweep",
+    "split",
 )
 
 _DETECTRON2 = "Detectron2, from conda-forge: `conda install -c conda-forge detectron2 torchvision`"

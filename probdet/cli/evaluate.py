@@ -11,10 +11,9 @@ from probdet.cli import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("gt", metavar="GT", help=options.GT_HELP)
-    parser.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
+    options.add_scored_files(parser)
     options.add_score_threshold(parser)
-    parser.add_argument("--protocol", default="default", help="default, or harakeh2021")
+    options.add_protocol(parser)
     parser.add_argument(
         "--metrics",
         nargs="+",
@@ -23,23 +22,40 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="also compute pdq, pmb_nll, olrp, laece (with LaACE0 and D-ECE), or all",
     )
-    parser.add_argument("--json", metavar="F", help="write the whole report here")
-    options.add_ground_truth(parser)
+    parser.add_argument(
+        "--in-distribution",
+        nargs=2,
+        metavar=("GT", "PREDICTIONS"),
+        help="the same model on familiar images: gives the score threshold, and AUROCs against them",
+    )
+    options.add_reports(parser)
 
 
 def run(args: Namespace) -> None:
     from probdet.evaluation import evaluate, further
 
-    options.protect([args.gt, args.predictions], args.json)
+    options.protect(
+        [args.gt, args.predictions, *(args.in_distribution or ())], args.json, args.html
+    )
     metrics = further.chosen([name for word in args.metrics for name in word.split(",")])
+    familiar = None
+    if args.in_distribution:
+        familiar = evaluate(
+            *args.in_distribution, score_threshold=args.score_threshold, protocol=args.protocol
+        )
     report = evaluate(
         options.ground_truth(args, masks="pdq" in metrics),
         args.predictions,
         score_threshold=args.score_threshold,
         protocol=args.protocol,
         metrics=metrics,
+        in_distribution=familiar,
         **options.alignment(args),
     )
     print(report)
     if args.json:
         report.write_json(args.json)
+    if args.html:
+        from probdet.visualization.html import write_html
+
+        write_html(report, args.html, args.images)

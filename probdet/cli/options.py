@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from probdet.errors import InputError
@@ -23,6 +24,58 @@ def add_images(parser: ArgumentParser) -> None:
 
 def add_score_threshold(parser: ArgumentParser, default: str = "the best F1 per class") -> None:
     parser.add_argument("--score-threshold", type=float, metavar="T", help=f"default: {default}")
+
+
+def add_scored_files(parser: ArgumentParser) -> None:
+    parser.add_argument("gt", metavar="GT", help=GT_HELP)
+    parser.add_argument("predictions", metavar="PREDICTIONS", help=PREDICTIONS_HELP)
+    add_ground_truth(parser)
+
+
+def add_target_precision(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--target-precision", type=float, default=0.9, metavar="P", help="default: 0.9"
+    )
+
+
+def add_actions(
+    parser: ArgumentParser, *actions: Callable[[Namespace], Any]
+) -> list[ArgumentParser]:
+    """A subcommand for each function, named after it. Its help shows the command's examples."""
+    group, parsers = parser.add_subparsers(required=True, metavar="ACTION"), []
+    for action in actions:
+        name = action.__name__.strip("_")
+        lines = (
+            line
+            for line in (parser.description or "").splitlines()
+            if f"{parser.prog} {name} " in line
+        )
+        description = "\n".join([action.__doc__ or "", "", "example:", *lines])
+        parsers.append(
+            group.add_parser(
+                name,
+                help=action.__doc__,
+                description=description,
+                formatter_class=parser.formatter_class,
+            )
+        )
+        parsers[-1].set_defaults(action=action)
+    return parsers
+
+
+def add_protocol(parser: ArgumentParser) -> None:
+    parser.add_argument("--protocol", default="default", help="default, or harakeh2021")
+
+
+def add_reports(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="F", help="write all figures here")
+    parser.add_argument(
+        "--html", metavar="F", help="write a report with plots; --images adds crops"
+    )
+
+
+def add_corruption(parser: ArgumentParser) -> None:
+    parser.add_argument("--corruption", metavar="KIND", help="only this kind, not all in rotation")
 
 
 def add_ground_truth(parser: ArgumentParser) -> None:
@@ -86,6 +139,9 @@ def add_predictor(parser: ArgumentParser) -> None:
     group.add_argument(
         "--dropout-runs", type=int, default=0, metavar="N", help="Monte Carlo dropout; 10 is usual"
     )
+    group.add_argument("--calibration", metavar="F", help="apply this after the model's own")
+    group.add_argument("--raw", action="store_true", help="leave out the model's own calibration")
+    group.add_argument("--certificate", metavar="F", help="mark detections accepted or for review")
     group.add_argument(
         "--set",
         nargs=2,
@@ -106,6 +162,9 @@ def predictor(args: Namespace) -> "Predictor":
         merge=args.merge,
         dropout_runs=args.dropout_runs,
         options=args.set,
+        raw=args.raw,
+        calibration=args.calibration,
+        certificate=args.certificate,
     )
 
 

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_images(parser)
     options.add_predictor(parser)
     parser.add_argument("--severity", type=int, help="apply ImageNet-C corruptions, from 1 to 5")
-    parser.add_argument("--corruption", metavar="KIND", help="only this kind, not all in rotation")
+    options.add_corruption(parser)
     options.add_launch(parser)
 
 

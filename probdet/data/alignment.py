@@ -107,7 +107,9 @@ def _image_index(gt: GroundTruth, predictions: Predictions) -> np.ndarray:
     else:
         image = positions(predictions.image_id, gt.images.id)
     if (image < 0).any():
-        raise unknown_ids("image", predictions.image_id[image < 0], gt.images.id, predictions, gt)
+        raise unknown_ids(
+            "image", predictions.image_id[image < 0], gt.images.id, predictions, gt.source
+        )
     return image
 
 

@@ -17,7 +17,7 @@ def align_classes(
 ) -> tuple[GroundTruth, np.ndarray, np.ndarray | None, tuple[str, ...]]:
     """The ground truth to score against, each detection's label (or -1), class vectors, notes."""
     classes, notes = model_classes(gt, predictions), []
-    label = class_index(gt, predictions, classes)
+    label = class_index(predictions, classes, gt.source)
     if gt.verified is not None and classes != gt.classes and _is_coco(classes) and not renamed:
         gt = in_coco_classes(gt, classes)
         notes.append("Open Images' classes are mapped to COCO's by name.")
@@ -44,12 +44,12 @@ def model_classes(gt: GroundTruth, predictions: Predictions) -> Classes:
     return gt.classes
 
 
-def class_index(gt: GroundTruth, predictions: Predictions, classes: Classes) -> np.ndarray:
+def class_index(predictions: Predictions, classes: Classes, owner: str) -> np.ndarray:
     """Each detection's index in `classes`, once its id and class vector are seen to fit them."""
     label = positions(predictions.category_id, classes.id_column)
     if (label < 0).any():
         unknown = predictions.category_id[label < 0]
-        raise unknown_ids("category", unknown, classes.id_column, predictions, gt)
+        raise unknown_ids("category", unknown, classes.id_column, predictions, owner)
     _check_class_vectors(predictions, classes)
     return label
 
@@ -111,7 +111,7 @@ def _reorder(probs: np.ndarray, target: np.ndarray, classes: Classes) -> np.ndar
 
 
 def unknown_ids(
-    kind: str, unknown: np.ndarray, known: np.ndarray, predictions: Predictions, gt: GroundTruth
+    kind: str, unknown: np.ndarray, known: np.ndarray, predictions: Predictions, owner: str
 ) -> InputError:
     ids = list(dict.fromkeys(unknown.tolist()))
     if (unknown.dtype == object) != (known.dtype == object):
@@ -121,6 +121,6 @@ def unknown_ids(
     else:
         cause = "The predictions may be of another split or dataset."
     return InputError(
-        f"{predictions.source} has {len(ids)} {kind} ids that are not in {gt.source}: "
+        f"{predictions.source} has {len(ids)} {kind} ids that are not in {owner}: "
         f"{first_few(ids)} (it has {first_few(known.tolist(), 3)}). {cause}"
     )

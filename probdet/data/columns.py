@@ -100,3 +100,10 @@ def ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray
     """All of range(start[i], start[i] + count[i]), end to end: each value's i, and the values."""
     owner = np.repeat(np.arange(len(count)), count)
     return owner, np.arange(len(owner)) + np.repeat(start - (np.cumsum(count) - count), count)
+
+
+def dense_codes(values: np.ndarray) -> np.ndarray:
+    """A number from 0 for each distinct value."""
+    if values.dtype == object:
+        return positions(values, np.array(list(dict.fromkeys(values.tolist())), dtype=object))
+    return np.unique(values, return_inverse=True)[1]

@@ -27,7 +27,7 @@ def convert(
 def with_classes(predictions: Predictions, gt: GroundTruth) -> Predictions:
     """Predictions that name their classes and their kind of class vector."""
     classes, probs = model_classes(gt, predictions), predictions.probs
-    class_index(gt, predictions, classes)
+    class_index(predictions, classes, gt.source)
     activation = (
         None if probs is None else "softmax" if probs.shape[1] > len(classes) else "sigmoid"
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -70,6 +71,7 @@ class GroundTruth(Columns):
         mask: (M,) COCO segmentations, if they were asked for.
         verified: Open Images' labels. Where given, only these and the boxed classes are scored.
         parents: each class's direct superclasses.
+        files: all that was read, where that is more than `source`.
     """
 
     image: np.ndarray
@@ -84,6 +86,7 @@ class GroundTruth(Columns):
     parents: tuple[tuple[int, ...], ...] = ()
     relative: bool = False
     source: str = "the ground truth"
+    files: tuple[Path, ...] = ()
 
     def on_images(self, keep: np.ndarray) -> Self:
         """Only the images where the mask `keep` is true."""

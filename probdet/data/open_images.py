@@ -74,6 +74,7 @@ def read(
         parents=tuple(tuple(index[p] for p in parents.get(key, ()) if p in index) for key in index),
         relative=True,
         source=str(path),
+        files=tuple(Path(file) for file in (path, labels, class_names, hierarchy) if file),
     )
 
 

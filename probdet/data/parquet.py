@@ -114,7 +114,9 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
     """Each part becomes a row group. The first gives the metadata."""
     parts = iter(parts)
     first = next(parts)
-    schema = _table(first).schema
+    schema = _table(first).schema.with_metadata(
+        {METADATA_KEY: json.dumps(first.metadata.to_dict())}
+    )
     # Floats neither repeat nor compress, and trying would slow down every read.
     ids = list(REQUIRED[:2])
     with pq.ParquetWriter(
@@ -122,7 +124,6 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
     ) as writer:
         for part in filter(len, chain([first], parts)):
             writer.write_table(_table(part))
-        writer.add_key_value_metadata({METADATA_KEY: json.dumps(first.metadata.to_dict())})
 
 
 def _table(predictions: Predictions) -> pa.Table:

@@ -8,7 +8,7 @@ import numpy as np
 
 from probdet.data.columns import Columns, positions
 from probdet.data.ground_truth import Classes, Images
-from probdet.errors import InputError
+from probdet.errors import InputError, check_version
 
 FORMAT_VERSION = 1
 
@@ -44,11 +44,7 @@ class Metadata:
     @classmethod
     def from_dict(cls, stored: Any, source: str) -> Self:
         version = stored.get("version") if isinstance(stored, dict) else None
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{source} has format version {version}, but this probdet reads version "
-                f"{FORMAT_VERSION}. Upgrade probdet."
-            )
+        check_version(version, FORMAT_VERSION, source)
         try:
             tables = {k: Images.of(**stored[k]) for k in ("images", "fitted_on") if stored.get(k)}
             rest = msgspec.convert({k: v for k, v in stored.items() if k not in tables}, cls)

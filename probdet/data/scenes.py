@@ -1,7 +1,7 @@
 """Generated scenes whose box noise is known, and visible in the image.
 
-Each edge of a coloured tile is blurred by its own amount. The annotated edge is the true one plus
-Gaussian noise with a sigma in proportion to that blur, as if drawn by an unsure annotator.
+Each edge of a coloured tile is blurred, and hidden in haze, by its own amount. The annotated edge
+is the true one plus Gaussian noise whose sigma is in proportion to that amount.
 """
 
 from pathlib import Path
@@ -18,6 +18,7 @@ CLASSES = Classes((1, 2, 3), ("red", "green", "blue"))
 SPLITS = {"scenes_train": (3000, 0), "scenes_val": (300, 1), "scenes_test": (300, 2)}  # size, seed
 
 _COLOURS = np.array([[225, 85, 70], [80, 200, 110], [85, 135, 240]])
+_HAZE = 235
 _SIGMA_RANGE = (0.5, 3.0)  # pixels
 
 
@@ -41,7 +42,7 @@ def write_scenes(folder: Path, count: int, seed: int) -> Path:
 
 def _layout(rng: np.random.Generator) -> np.ndarray:
     """A few boxes that keep clear of each other and of the border."""
-    size = rng.uniform(26, 52, (12, 2))
+    size = rng.uniform(24, 44, (20, 2))
     corner = rng.uniform(7, SIDE - 7 - size)
     placed = np.zeros((0, 4))
     for box in np.hstack([corner, corner + size]):
@@ -60,5 +61,13 @@ def _render(
         left, top, right, bottom = (1 + np.tanh(inward / (1.5 * sigma[:, None]))) / 2
         cover = np.outer(top * bottom, left * right)[..., None].astype(np.float32)
         canvas += cover * ((_COLOURS[label] + rng.uniform(-20, 15, 3)).astype(np.float32) - canvas)
+        across = (
+            np.exp(-((inward / (1.5 * sigma[:, None])) ** 2) / 2) * sigma[:, None] / _SIGMA_RANGE[1]
+        )
+        sides = (
+            np.outer(top * bottom, across[0] + across[2]),
+            np.outer(across[1] + across[3], left * right),
+        )
+        canvas += np.maximum(*sides)[..., None].astype(np.float32) * (_HAZE - canvas)
     grain = rng.integers(-4, 5, (SIDE, SIDE, 1), dtype=np.int8)
     return (canvas + grain).clip(0, 255).astype(np.uint8)

@@ -15,7 +15,7 @@ from probdet.data import Classes, Metadata
 from probdet.engine.config import restore_config
 from probdet.engine.pretrained import State
 from probdet.engine.weight_files import read_weight_file
-from probdet.errors import InputError
+from probdet.errors import InputError, check_version
 from probdet.files import PathLike, atomic_path, write_text
 
 FORMAT_VERSION = 1
@@ -80,11 +80,7 @@ class Checkpoint:
                 f"{source} holds weights but no probdet config. Give it as MODEL.WEIGHTS to "
                 "`probdet train`; with PROBDET.FREEZE_DETECTOR True that only adds a Gaussian head."
             )
-        if (version := contents[_VERSION_KEY]) != FORMAT_VERSION:
-            raise InputError(
-                f"{source} has format version {version}, but this probdet reads version "
-                f"{FORMAT_VERSION}. Upgrade probdet."
-            )
+        check_version(contents[_VERSION_KEY], FORMAT_VERSION, source)
         try:
             return cls(
                 contents["model"],

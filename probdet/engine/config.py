@@ -24,7 +24,11 @@ _CHOICES = {
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.SIZE_ROUNDING": ("nearest", "down"),
 }
-_LISTS = ("DATASETS.TRAIN", "DATASETS.TEST", "DATASETS.TRAIN_IMAGES", "DATASETS.TEST_IMAGES")
+_LISTS = [
+    f"DATASETS.{role}{part}"
+    for role in ("TRAIN", "CALIBRATION", "TEST")
+    for part in ("", "_IMAGES")
+]
 
 
 def add_probdet_config(cfg: CfgNode) -> None:
@@ -37,14 +41,17 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "ANNEAL_ITERS": 0,
             "DROPOUT": 0.0,
             "LOGIT_VARIANCE": False,
+            "HARDNESS": False,
+            "EMBEDDING": {"DIM": 0, "WEIGHT": 0.05, "MARGIN": 5.0},
             "FREEZE_DETECTOR": False,
             "HEAD": {"HIDDEN": 128, "DROPOUT": 0.0},
             "HEAD_FIT": {
-                "STEPS": 600,
+                "EPOCHS": 12,
                 "BATCH": 256,
                 "LR": 0.003,
                 "WEIGHT_DECAY": 0.1,
-                "MIN_SCORE": 0.3,
+                "MIN_SCORE": 0.1,
+                "DAMPING": 0.03,
             },
         }
     )
@@ -68,6 +75,8 @@ def add_probdet_config(cfg: CfgNode) -> None:
     )
     cfg.DATASETS.TRAIN_IMAGES = ()
     cfg.DATASETS.TEST_IMAGES = ()
+    cfg.DATASETS.CALIBRATION = ()
+    cfg.DATASETS.CALIBRATION_IMAGES = ()
     cfg.INPUT.SIZE_ROUNDING = "nearest"
     cfg.SOLVER.OPTIMIZER = "SGD"
     cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0

@@ -1,7 +1,7 @@
 """Fitting only the Gaussian head, on a frozen detector that runs once on each image."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,27 +10,39 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
+from probdet.data import GroundTruth
+from probdet.data.boxes import share_inside
 from probdet.data.columns import groups
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError
 from probdet.evaluation.matching import MIN_IOU, nearest_objects
+from probdet.evaluation.overlaps import best_overlaps
 from probdet.gaussian import LOSSES
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import prepared_images
 from probdet.modeling import GaussianDetector
-from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.candidates import Candidates, CodedBoxes, Rows
+
+_MIN_STEPS = 200
 
 
-class Observations(NamedTuple):
+@dataclass(frozen=True)
+class Observations(Rows):
     """Detections, and the corners in pixels of the objects that they overlap most."""
 
     coded: CodedBoxes
     target: Tensor
-    skipped: int
+    score: Tensor
+    image: Tensor
 
 
-def observe(predictor: Predictor, datasets: list[Dataset], min_score: float) -> Observations:
-    """Every confident detection on an object. One-to-one matches would hide the large errors."""
+def observe(
+    predictor: Predictor, datasets: list[Dataset], min_score: float
+) -> tuple[Observations, int]:
+    """Every confident detection on an object, and the number of unreadable images.
+
+    One-to-one matches would hide the large errors that the head must learn to expect.
+    """
     parts, skipped = [], 0
     for dataset in datasets:
         gt, rows = dataset.gt, groups(dataset.gt.image, len(dataset.gt.images))
@@ -41,25 +53,29 @@ def observe(predictor: Predictor, datasets: list[Dataset], min_score: float) -> 
             if image is None:
                 skipped += 1
                 continue
-            found = predictor.detect(image)[0]
-            found = found[found.score >= min_score]
-            objects = gt[rows[index]]
+            found, objects = predictor.detect(image)[0].to("cpu"), gt[rows[index]]
             if gt.relative:
                 objects = objects.replace(box=objects.box * ((image.width, image.height) * 2))
-            where = np.full(len(found), index)
-            best, overlap = nearest_objects(objects, where, found.mean.cpu().numpy())
-            hit = overlap > MIN_IOU
-            parts.append((found.coded.to("cpu")[torch.from_numpy(hit)], objects.box[best[hit]]))
+            parts.append(_on_objects(found[found.score >= min_score], objects, index))
     shares = comm.all_gather((parts, skipped))
     parts = [part for share, _ in shares for part in share]
-    if not sum(len(target) for _, target in parts):
+    if not sum(len(part.target) for part in parts):
         raise InputError(
             f"The detector found no object of {datasets[0].gt.source} with a score of {min_score}. "
             "Check MODEL.WEIGHTS, or lower PROBDET.HEAD_FIT.MIN_SCORE."
         )
-    coded, targets = zip(*parts, strict=True)
-    target = torch.from_numpy(np.concatenate(targets)).float()
-    return Observations(CodedBoxes.concatenate(coded), target, sum(count for _, count in shares))
+    return Observations.concatenate(parts), sum(count for _, count in shares)
+
+
+def _on_objects(found: Candidates, objects: GroundTruth, image: int) -> Observations:
+    """Those that evaluation would score against an object. The head is the same for all classes."""
+    where, boxes = np.full(len(found), image), found.mean.numpy()
+    best, overlap = nearest_objects(objects, where, boxes)
+    crowds = objects[objects.crowd]
+    in_crowd = best_overlaps(boxes, where, crowds.box, crowds.image, share_inside)[1] >= 0.5
+    hit = np.flatnonzero((overlap >= 0.5) | ((overlap > MIN_IOU) & ~in_crowd))
+    target, found = torch.from_numpy(objects.box[best[hit]]).float(), found[torch.from_numpy(hit)]
+    return Observations(found.coded, target, found.score, torch.from_numpy(where[hit]))
 
 
 def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Iterator[int]:
@@ -67,14 +83,15 @@ def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Itera
     head, settings = model.gaussian_head, cfg.PROBDET.HEAD_FIT
     assert head is not None
     coded, target = seen.coded.to(model.device), seen.target.to(model.device)
+    steps = max(settings.EPOCHS * len(target) // settings.BATCH, _MIN_STEPS)
     head.standardise(coded.features, settings.DAMPING)
     optimizer = torch.optim.AdamW(
         head.parameters(), settings.LR, weight_decay=settings.WEIGHT_DECAY
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.STEPS)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     torch.manual_seed(cfg.SEED)
     head.train()
-    for step in range(settings.STEPS):
+    for step in range(steps):
         rows = torch.randint(len(target), (settings.BATCH,))
         mean, covariance = model.gaussians(coded[rows])
         assert covariance is not None

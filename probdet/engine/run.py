@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
 from detectron2.utils.logger import setup_logger
 
-from probdet.data import Classes, Metadata, align
+from probdet.calibration import Calibration
+from probdet.data import Classes, Metadata, Predictions, align
 from probdet.data.records import no_predictions
 from probdet.engine.checkpoint import Checkpoint, fingerprint, latest_checkpoint
-from probdet.engine.datasets import load_datasets
+from probdet.engine.datasets import Dataset, load_datasets
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
 from probdet.engine.loader import Examples, batches
@@ -55,6 +57,9 @@ class Run:
         for name in ("detectron2", "probdet"):
             setup_logger(str(self.folder), comm.get_rank(), name=name, abbrev_name=name)
         self.train_sets = [] if eval_only else load_datasets(cfg, "TRAIN")
+        self.calibration_sets = [] if eval_only else load_datasets(cfg, "CALIBRATION")
+        if len(self.calibration_sets) > 1:
+            raise InputError("DATASETS.CALIBRATION takes one dataset.")
         self.test_sets = load_datasets(cfg, "TEST")
         if not (self.test_sets if eval_only else self.train_sets):
             raise InputError(
@@ -69,7 +74,7 @@ class Run:
         weights = weights_of(self.resumed) if self.resumed else read_weights(cfg.MODEL.WEIGHTS)
         weights.configure(cfg)
         self.classes = self._classes(weights, trained=eval_only or self.frozen)
-        for dataset in self.test_sets:
+        for dataset in (*self.calibration_sets, *self.test_sets):
             align(dataset.gt, no_predictions(Metadata(self.classes), "The model"))
 
         if self.resumed:
@@ -83,6 +88,9 @@ class Run:
         )
         weights.load_into(self.model, may_lack)
         self.fitted_on = weights.fitted_on if eval_only else None
+        self.calibration = None
+        if eval_only and weights.calibration:
+            self.calibration = Calibration.from_dict(weights.calibration, weights.source)
 
     def _classes(self, weights: Weights, trained: bool) -> Classes:
         """A trained detector keeps its classes. Otherwise they are the training set's."""
@@ -103,7 +111,7 @@ class Run:
         if comm.is_main_process():
             write_text(self.folder / "config.yaml", self.cfg.dump())
         start = self.resumed.trainer.get("iteration", -1) + 1 if self.resumed else 0
-        steps = self.cfg.PROBDET.HEAD_FIT.STEPS if self.frozen else self.cfg.SOLVER.MAX_ITER
+        steps = None if self.frozen else self.cfg.SOLVER.MAX_ITER
         writers = default_writers(str(self.folder), steps) if comm.is_main_process() else []
         with EventStorage(start) as storage:
             try:
@@ -112,6 +120,7 @@ class Run:
                         for writer in writers:
                             writer.write()
                     storage.step()
+                self._calibrate()
                 _record(self.evaluate())
             finally:
                 for writer in writers:
@@ -120,8 +129,10 @@ class Run:
 
     def _fit_head(self) -> Iterator[object]:
         if self.resumed is None:
-            seen = observe(self._predictor(), self.train_sets, self.cfg.PROBDET.HEAD_FIT.MIN_SCORE)
-            self.skipped += seen.skipped
+            seen, skipped = observe(
+                self._predictor(), self.train_sets, self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
+            )
+            self.skipped += skipped
             logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
             yield from fit_head(self.cfg, self.model, seen)
             self._save("model_final.pth", {})
@@ -148,6 +159,21 @@ class Run:
             yield
             began = time.perf_counter()
 
+    def _calibrate(self) -> None:
+        """Fit on the calibration split, and store the result in the final checkpoint."""
+        for dataset in self.calibration_sets:
+            try:
+                self.calibration = Calibration.fit(dataset.gt, self._predict(dataset))
+            except InputError as error:  # the trained model is worth keeping and evaluating
+                logger.warning("The model is left uncalibrated. %s", error)
+                return
+            logger.info("Calibrated on %s:\n%s", dataset.gt.source, self.calibration)
+            if comm.is_main_process():
+                final = replace(
+                    Checkpoint.load(self.folder), calibration=self.calibration.to_dict()
+                )
+                final.save_as_latest(self.folder, "model_final.pth")
+
     def _note_skipped(self, batch: list[dict[str, Any]], known: set[str]) -> None:
         for item in batch:
             if "image" not in item:
@@ -162,7 +188,13 @@ class Run:
         return Metadata(self.classes, model=name, fitted_on=self.fitted_on)
 
     def _predictor(self) -> Predictor:
-        return Predictor.of(self.model, self.cfg, self._metadata())
+        steps = [self.calibration] if self.calibration else []
+        return Predictor.of(self.model, self.cfg, self._metadata(), steps)
+
+    def _predict(self, dataset: Dataset) -> Predictions:
+        predictions = predict_in_memory(self._predictor(), dataset.source)
+        self.skipped += len(dataset.source) - len(predictions.metadata.images or ())
+        return predictions
 
     def _save(self, name: str, trainer: dict[str, Any]) -> None:
         if comm.is_main_process():
@@ -176,8 +208,7 @@ class Run:
         """Predict on each test set, and keep the results under inference/."""
         results, names = {}, [dataset.name for dataset in self.test_sets]
         for index, dataset in enumerate(self.test_sets):
-            predictions = predict_in_memory(self._predictor(), dataset.source)
-            self.skipped += len(dataset.source) - len(predictions.metadata.images or ())
+            predictions = self._predict(dataset)
             name = dataset.name if names.count(dataset.name) == 1 else f"{dataset.name}_{index}"
             if comm.is_main_process():
                 report = report_on(dataset.gt, predictions, self.folder / "inference" / name)

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from typing import Any
+
 import numpy as np
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
@@ -40,7 +42,7 @@ class Weights:
         classes: those that the weights predict, if the file says so.
         naming: "exact", "suffix" for a backbone named from its own root, or "caffe2".
         converted: they come from timm or transformers, whose inputs are normalised RGB.
-        fitted_on, origin: a probdet checkpoint's excluded images, and its config.
+        fitted_on, origin, calibration: a probdet checkpoint's excluded images, config and calibration.
     """
 
     state: State
@@ -50,6 +52,7 @@ class Weights:
     converted: bool = False
     fitted_on: Images | None = None
     origin: CfgNode | None = None
+    calibration: dict[str, Any] | None = None
 
     def configure(self, cfg: CfgNode) -> None:
         """Make `cfg` feed these weights the way that they were trained."""
@@ -62,6 +65,7 @@ class Weights:
         """Load all of the model, apart from missing parameters whose names start with `may_lack`."""
         wanted, state = model.state_dict(), self.state
         if self.naming != "exact":
+            logging.getLogger(align_and_update_state_dicts.__module__).setLevel(logging.WARNING)
             state = align_and_update_state_dicts(wanted, dict(state), self.naming == "caffe2")
         fitting = {k: v for k, v in state.items() if k in wanted and v.shape == wanted[k].shape}
         # Frozen batch norm fills in the statistics that Caffe2's affine layers lack.
@@ -114,6 +118,7 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
         checkpoint.classes,
         fitted_on=checkpoint.metadata.fitted_on,
         origin=checkpoint.cfg,
+        calibration=checkpoint.calibration,
     )
 
 

@@ -12,6 +12,7 @@ from probdet.data import Aligned, GroundTruth
 from probdet.data.boxes import to_xywh
 from probdet.data.hierarchy import is_verified, with_ancestors
 
+COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
 _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
@@ -29,7 +30,7 @@ class CocoEvaluation:
     def __init__(
         self, found: Aligned, taus: Sequence[float] | None = None, limit: int = 100
     ) -> None:
-        """Given `taus`, only matches: at those, for all sizes, and `limit` per image and class."""
+        """Given `taus`, only matches: at those thresholds, for all sizes, and `limit` per image and class."""
         self.gt = gt = with_ancestors(found.gt) if found.gt.parents else found.gt
         self._count = len(found)
         self._rows = np.flatnonzero(is_verified(found.gt, found.image, found.label))

@@ -8,6 +8,7 @@ import numpy as np
 from probdet.data import GroundTruth, Predictions, align, read_ground_truth, read_predictions
 from probdet.errors import InputError, first_few
 from probdet.evaluation import further
+from probdet.evaluation.acceptance import acceptance
 from probdet.evaluation.calibration import (
     marginal_calibration_errors,
     regression_calibration_errors,
@@ -24,6 +25,7 @@ from probdet.evaluation.scores import (
     partition_scores,
     score_matches,
 )
+from probdet.evaluation.shift import against_familiar
 from probdet.files import PathLike
 from probdet.gaussian import GAUSSIAN_RADII
 
@@ -35,6 +37,7 @@ def evaluate(
     score_threshold: float | None = None,
     protocol: str = "default",
     metrics: Sequence[str] = (),
+    in_distribution: Report | None = None,
     images: PathLike | None = None,
     class_map: Mapping[str, str] | None = None,
     keep_fitted: bool = False,
@@ -45,6 +48,8 @@ def evaluate(
         score_threshold: by default, the mean over classes of the score with the best F1.
         protocol: "default", or "harakeh2021" for comparing with published tables.
         metrics: further metrics by name, or ["all"].
+        in_distribution: the same model's report on familiar images. It gives the default score
+            threshold, and the `shift` section under `further`.
         images, class_map, keep_fitted: see `probdet.data.align`.
     """
     if protocol not in PROTOCOLS:
@@ -59,7 +64,9 @@ def evaluate(
     found = align(gt, predictions, images, class_map, keep_fitted)
 
     rules, coco, origin = PROTOCOLS[protocol], CocoEvaluation(found), "given"
-    if score_threshold is None:
+    if score_threshold is None and in_distribution is not None:
+        score_threshold, origin = in_distribution.score_threshold, "in-distribution"
+    elif score_threshold is None:
         score_threshold = rules.mean_threshold(coco.best_f1_scores())
         origin = "no detection is correct" if score_threshold is None else "best F1 per class"
     kept = found if score_threshold is None else found[rules.confidence(found) >= score_threshold]
@@ -71,7 +78,7 @@ def evaluate(
         class_ap["challenge_AP"] = values = challenge_ap(found)
         ap = {"challenge_AP": mean(values[~np.isnan(values)]), **ap}
     radii = predictions.metadata.radii
-    sections = {
+    sections: dict[str, Any] = {
         "protocol": protocol,
         "model": predictions.metadata.model,
         "images": len(found.gt.images),
@@ -85,6 +92,10 @@ def evaluate(
     }
     sections["further"], notes = further.compute(metrics, found, kept)
     sections["notes"] += notes
+    if "accepted" in predictions.extras:
+        sections["further"]["certificate"] = acceptance(found, predictions)
+    if in_distribution is not None:
+        sections["further"]["shift"] = against_familiar(details, in_distribution.details)
     return Report(**plain(sections), details=details)
 
 
@@ -145,6 +156,8 @@ def _row(columns: dict[str, Any], index: int) -> dict[str, Any]:
 
 def _caveats(details: Details) -> dict[str, Any]:
     found, notes, singular = details.everything, list(details.everything.notes), 0
+    if found.gt.files:
+        notes.append(f"Read {', '.join(path.name for path in found.gt.files)}.")
     if not len(found):
         notes.append("There are no detections.")
     if len(found) and found.probs is None:

@@ -55,6 +55,13 @@ def _class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores
     return {"cls_nll": -np.log(p.clip(min=1e-12)), "cls_brier": brier}
 
 
+def class_entropy(probs: np.ndarray, softmax: bool) -> np.ndarray:
+    """(N,) nats: of the softmax, or of the largest sigmoid as a yes-or-no question."""
+    if not softmax:
+        probs = np.stack([probs.max(1), 1 - probs.max(1)], 1)
+    return -(probs * np.log(probs.clip(min=1e-12))).sum(1, dtype=float)
+
+
 def _box_scores(residual: np.ndarray, covariance: np.ndarray) -> Scores:
     factor, on_object = gaussian.cholesky(covariance), ~np.isnan(residual[:, 0])
     energy = np.full(len(residual), np.nan)

@@ -18,6 +18,9 @@ LABELS = {
     "cls_mce": "class MCE",
     "reg_ce": "box CE",
     "reg_max_ce": "box max CE",
+    "cls_entropy": "class entropy",
+    "false_positives_per_image": "false positives per image",
+    "missed_share": "share missed",
 }
 PARTITION_COLUMNS = tuple(LABELS)[:7]
 
@@ -30,9 +33,17 @@ def number(value: object) -> str:
     return f"{value:.{3 if abs(value) < 10 else 2 if abs(value) < 1000 else 0}f}"
 
 
+def estimate(entry: dict[str, Any]) -> str:
+    """A value with its interval, starred if it is a significant difference."""
+    if entry["value"] is None:
+        return "-"
+    bounds = f"{number(entry['value'])} ({number(entry['low'])}, {number(entry['high'])})"
+    return bounds + (" *" if entry.get("significant") else "")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: bool = False) -> str:
     """The first column is text, and the others are figures."""
-    cells = [[_cell(number(value), markdown) for value in row] for row in (header, *rows)]
+    cells = [[escaped(number(value), markdown) for value in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     if markdown:
         cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
@@ -40,7 +51,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: boo
     return "\n".join(f"| {' | '.join(line)} |" if markdown else "  ".join(line) for line in lines)
 
 
-def _cell(text: str, markdown: bool) -> str:
+def escaped(text: str, markdown: bool) -> str:
+    """Users' names stay text: no terminal control codes, and no Markdown."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"([\\|*`<\[]|(?<!\w)_)", r"\\\1", text) if markdown else text
 
@@ -73,6 +85,6 @@ def report_table(report: dict[str, Any]) -> str:
         _one_row("Matched", report["matched"]) + f"\nAll detections on an object; {regions}.",
         _one_row("Calibration", report["calibration"]),
         *(_one_row(name, section) for name, section in report["further"].items()),
-        "\n".join(f"Note: {note}" for note in report["notes"]),
+        "\n".join(f"Note: {escaped(note, False)}" for note in report["notes"]),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -1,6 +1,7 @@
 """A trained model, ready to be called on images."""
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
+from probdet.calibration import Calibration, Certificate, Stored
 from probdet.data import Metadata, Predictions
 from probdet.data.columns import Id
 from probdet.data.images import ImageLike, read_image
@@ -26,6 +28,8 @@ from probdet.inference.outputs import to_predictions
 from probdet.inference.preprocessing import network_input
 from probdet.inference.speed import optimise
 from probdet.modeling import Candidates, GaussianDetector
+
+logger = logging.getLogger(__name__)
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,11 +57,19 @@ class Predictor:
         merge: str = "nms",
         dropout_runs: int = 0,
         precision: str = "fp32",
+        steps: Sequence[Stored] = (),
     ) -> None:
-        """Takes over the models, which can then no longer be trained."""
+        """Takes over the models, which can then no longer be trained.
+
+        `steps` are calibrations and certificates, applied in order.
+        """
         self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
-        self.precision = precision
-        self.metadata = replace(metadata, activation=members[0].model.activation)
+        self.precision, self.steps = precision, steps
+        self._raw_metadata = self.metadata = replace(
+            metadata, activation=members[0].model.activation
+        )
+        for step in steps:
+            self.metadata = step.describe(self.metadata)
         self._check()
         for model, _ in members:
             optimise(model)
@@ -74,6 +86,9 @@ class Predictor:
         merge: str = "nms",
         dropout_runs: int = 0,
         options: Sequence[Any] = (),
+        raw: bool = False,
+        calibration: PathLike | None = None,
+        certificate: PathLike | None = None,
     ) -> Self:
         """
         Args:
@@ -83,24 +98,26 @@ class Predictor:
             merge: "nms", "bayes_od" or "bayes_od_ci".
             dropout_runs: how many runs of Monte Carlo dropout to mix.
             options: KEY VALUE pairs that override the model's config.
+            raw: leave out the calibration that the model holds.
+            calibration, certificate: files to apply after that.
         """
         names = [model] if isinstance(model, str | Path) else list(model)  # type: ignore[arg-type]
         checkpoints = [Checkpoint.load(name) for name in names]
         if len({checkpoint.classes for checkpoint in checkpoints}) > 1:
             raise InputError(f"The ensemble {first_few(map(str, names))} differs in its classes.")
         members = [_member(checkpoint, device, options) for checkpoint in checkpoints]
-        return cls(
-            members,
-            _identity(checkpoints, merge, dropout_runs, options),
-            merge,
-            dropout_runs,
-            precision,
-        )
+        metadata = _identity(checkpoints, merge, dropout_runs, options)
+        steps = [] if raw else _own_calibration(checkpoints[0], metadata)
+        steps += [Calibration.load(calibration)] if calibration else []
+        steps += [Certificate.load(certificate)] if certificate else []
+        return cls(members, metadata, merge, dropout_runs, precision, steps)
 
     @classmethod
-    def of(cls, model: GaussianDetector, cfg: CfgNode, metadata: Metadata) -> Self:
+    def of(
+        cls, model: GaussianDetector, cfg: CfgNode, metadata: Metadata, steps: Sequence[Stored] = ()
+    ) -> Self:
         """For a model that is still being trained: works on a copy."""
-        return cls([Member(copy.deepcopy(model), cfg)], metadata)
+        return cls([Member(copy.deepcopy(model), cfg)], metadata, steps=steps)
 
     def _check(self) -> None:
         for name, value, known in (
@@ -140,10 +157,13 @@ class Predictor:
 
     def run(self, image: Prepared, image_id: Id, file_name: str) -> Predictions:
         runs = [
-            to_predictions(found.to_instances(*image[1:]), self.metadata, image_id, file_name)
+            to_predictions(found.to_instances(*image[1:]), self._raw_metadata, image_id, file_name)
             for found in self.detect(image)
         ]
-        return runs[0] if len(runs) == 1 else mix(runs)[: self.members[0].model.max_detections]
+        found = runs[0] if len(runs) == 1 else mix(runs)[: self.members[0].model.max_detections]
+        for step in self.steps:
+            found = step.apply(found)
+        return found
 
     @torch.no_grad()
     def detect(self, image: Prepared) -> list[Candidates]:
@@ -182,6 +202,16 @@ def _member(checkpoint: Checkpoint, device: str | None, options: Sequence[Any]) 
     model = build_detector(cfg, checkpoint.classes)
     weights_of(checkpoint).load_into(model)
     return Member(model, cfg)
+
+
+def _own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
+    if checkpoint.calibration is None:
+        return []
+    calibration = Calibration.from_dict(checkpoint.calibration, checkpoint.source)
+    if calibration.model == metadata.model:
+        return [calibration]
+    logger.warning("The output is not calibrated: the model's calibration is for its own settings.")
+    return []
 
 
 def _identity(

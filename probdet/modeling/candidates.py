@@ -1,8 +1,8 @@
 """What a detector hands over: possible detections in one image, before any merging."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from detectron2.layers import batched_nms
@@ -10,8 +10,31 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 
+class Rows:
+    """A dataclass of tensors with one row per box; they may be None, or nested in dicts or Rows."""
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return _combine([self], lambda columns: columns[0][rows])
+
+    def to(self, device: torch.device | str) -> Self:
+        return _combine([self], lambda columns: columns[0].to(device))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return _combine(parts, torch.cat)
+
+
+def _combine(parts: Sequence[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
+    first = parts[0]
+    if isinstance(first, Rows):
+        return type(first)(**_combine([vars(part) for part in parts], join))
+    if isinstance(first, dict):
+        return {key: _combine([part[key] for part in parts], join) for key in first}
+    return None if first is None else join(list(parts))
+
+
 @dataclass(frozen=True, eq=False)
-class CodedBoxes:
+class CodedBoxes(Rows):
     """Boxes as a detector codes them, with what the Gaussian head reads. R rows.
 
     Attributes:
@@ -26,19 +49,9 @@ class CodedBoxes:
     code: Tensor
     reference: Tensor
 
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(*(column[rows] for column in vars(self).values()))
-
-    def to(self, device: torch.device | str) -> Self:
-        return type(self)(*(column.to(device) for column in vars(self).values()))
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
-
 
 @dataclass(frozen=True, eq=False)
-class Candidates:
+class Candidates(Rows):
     """R possible detections. Boxes are corners in pixels of the original image.
 
     Attributes:
@@ -60,10 +73,6 @@ class Candidates:
 
     def __len__(self) -> int:
         return len(self.score)
-
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        columns = {k: v[rows] for k, v in vars(self).items() if k != "extras" and v is not None}
-        return replace(self, **columns, extras={k: v[rows] for k, v in self.extras.items()})
 
     def survivors(self, iou_threshold: float | None, limit: int) -> Tensor:
         """The rows that NMS keeps, best first. With no threshold, the best rows."""

@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from probdet.gaussian import deltas_to_corners, scale_covariance
@@ -24,15 +23,6 @@ class DeltaCoder:
     def decode(self, code: Tensor, covariance: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         unit = code.new_tensor(self.unit)
         return deltas_to_corners(code / unit, scale_covariance(covariance, 1 / unit), reference)
-
-
-DELTA_CONTEXT = 6
-
-
-def with_delta_context(features: Tensor, code: Tensor, reference: Tensor) -> Tensor:
-    """Append each box's deltas and its reference's log size, which pooled features do not show."""
-    size = (reference[:, 2:] - reference[:, :2]).clamp(min=1)
-    return torch.cat([features.float(), code.detach().tanh(), (size / 64).log()], 1)
 
 
 class RelativeCoder:

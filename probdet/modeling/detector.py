@@ -138,8 +138,7 @@ class GaussianDetector(nn.Module):
             target: (R, 4), the true boxes of `matched` in the coder's units.
             weight: what the ordinary loss's sum over boxes was multiplied by.
         """
-        if self.gaussian_head is None:
-            return {"loss_box_reg": ordinary}
+        assert self.gaussian_head is not None
         share = annealed_share(get_event_storage().iter, self.options.ANNEAL_ITERS)
         with full_precision(target):
             loss = LOSSES[self.options.LOSS](matched.code, self.gaussian_head(matched), target)

@@ -9,8 +9,9 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
 from probdet.errors import InputError
+from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
-from probdet.modeling.coders import DELTA_CONTEXT, DeltaCoder, with_delta_context
+from probdet.modeling.coders import DeltaCoder
 from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
 from probdet.modeling.precision import full_precision
 
@@ -34,8 +35,12 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         self.logit_sigma = None
         if options.LOGIT_VARIANCE:
             self.logit_sigma = nn.Linear(channels, output.cls_score.out_features)
+        maps = self.backbone.output_shape()[self.roi_heads.box_in_features[0]]
         self.add_heads(
-            options, (channels, DELTA_CONTEXT), self.boxes_per_proposal, initial_sigma=0.08
+            options,
+            (channels + 4 * maps.channels, edges.CONTEXT),
+            self.boxes_per_proposal,
+            initial_sigma=0.08,
         )
 
     @classmethod
@@ -67,23 +72,30 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         return features, logits, deltas
 
     def _coded(
-        self, features: Tensor, deltas: Tensor, boxes: Tensor, row: Tensor, label: Tensor
+        self,
+        pooled: Tensor,
+        features: Tensor,
+        deltas: Tensor,
+        boxes: Tensor,
+        row: Tensor,
+        label: Tensor,
     ) -> CodedBoxes:
         slot = label if self.boxes_per_proposal > 1 else torch.zeros_like(label)
         box = deltas.view(-1, self.boxes_per_proposal, 4)[row, slot], boxes[row]
-        return CodedBoxes(with_delta_context(features[row], *box), slot, *box)
+        at_edges = edges.pooled_edges(pooled)[row]
+        return CodedBoxes(edges.head_features(features[row], at_edges, *box), slot, *box)
 
     def propose(self, encoded: tuple[Tensor, list[Instances]]) -> list[Proposed]:
         pooled, proposals = encoded
-        outputs = self._outputs(pooled)
+        outputs = pooled, *self._outputs(pooled)
         found, start = [], 0
         for boxes in (image.proposal_boxes.tensor for image in proposals):
-            features, logits, deltas = (x[start : start + boxes.shape[0]] for x in outputs)
+            own, features, logits, deltas = (x[start : start + boxes.shape[0]] for x in outputs)
             start += boxes.shape[0]
             probs = logits.softmax(1)
             threshold = self.roi_heads.box_predictor.test_score_thresh
             row, label = (probs[:, :-1] > threshold).nonzero().unbind(1)
-            coded = self._coded(features, deltas, boxes, row, label)
+            coded = self._coded(own, features, deltas, boxes, row, label)
             found.append(Proposed(label, probs[row, label], probs[row], coded))
         return found
 
@@ -91,16 +103,19 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         pyramid = self.backbone(images.tensor)
         proposals, losses = self.proposal_generator(images, pyramid, targets)
         proposals = self.roi_heads.label_and_sample_proposals(proposals, targets)
-        features, logits, deltas = self._outputs(self._pool(pyramid, proposals))
+        pooled = self._pool(pyramid, proposals)
+        features, logits, deltas = self._outputs(pooled)
         output = self.roi_heads.box_predictor
         losses |= output.losses((logits, deltas), proposals)
+        if self.gaussian_head is None:
+            return losses
 
         label = torch.cat([p.gt_classes for p in proposals])
         boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])
         # An image without objects has no `gt_boxes`, and no foreground rows either.
         true_boxes = torch.cat([getattr(p, "gt_boxes", p.proposal_boxes).tensor for p in proposals])
         row = (label < output.num_classes).nonzero()[:, 0]
-        matched = self._coded(features, deltas, boxes, row, label[row])
+        matched = self._coded(pooled, features, deltas, boxes, row, label[row])
         target = output.box2box_transform.get_deltas(matched.reference, true_boxes[row])
         weight = output.loss_weight.get("loss_box_reg", 1.0) / max(len(label), 1)
         return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)

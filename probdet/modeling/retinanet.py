@@ -10,8 +10,9 @@ from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
-from probdet.modeling.coders import DELTA_CONTEXT, DeltaCoder, with_delta_context
+from probdet.modeling.coders import DeltaCoder
 from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
 from probdet.modeling.precision import full_precision
 
@@ -23,6 +24,8 @@ class _Level(NamedTuple):
     deltas: Tensor  # (B, HWA, 4)
     features: Tensor  # (B, HW, C)
     anchors: Tensor  # (HWA, 4)
+    maps: Tensor  # (B, C, H, W), the head's input
+    stride: int
 
 
 @META_ARCH_REGISTRY.register()
@@ -44,7 +47,7 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         self.logit_sigma = None
         if options.LOGIT_VARIANCE:
             self.logit_sigma = nn.Conv2d(channels, self.head.cls_score.out_channels, 1)
-        self.add_heads(options, (channels, DELTA_CONTEXT), self.cell_anchors, initial_sigma=0.1)
+        self.add_heads(options, (5 * channels, edges.CONTEXT), self.cell_anchors, initial_sigma=0.1)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -67,7 +70,10 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
 
     def _levels(self, pyramid: list[Tensor]) -> list[_Level]:
         levels = []
-        for maps, anchors in zip(pyramid, self.anchor_generator(pyramid), strict=True):
+        generator = self.anchor_generator
+        for maps, anchors, stride in zip(
+            pyramid, generator(pyramid), generator.strides, strict=True
+        ):
             class_features, box_features = self.head.cls_subnet(maps), self.head.bbox_subnet(maps)
             logits = _rows(self.head.cls_score(class_features), self.num_classes)
             if self.logit_sigma is not None:
@@ -76,13 +82,18 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
             with full_precision(maps):
                 deltas = _rows(self.head.bbox_pred(box_features.float()), 4)
             features = _rows(box_features, self.head.bbox_pred.in_channels)
-            levels.append(_Level(logits, deltas, features, anchors.tensor))
+            levels.append(_Level(logits, deltas, features, anchors.tensor, maps, stride))
         return levels
 
-    def _coded(self, level: _Level, image: Tensor | int, anchor: Tensor) -> CodedBoxes:
+    def _coded(self, level: _Level, image: Tensor, anchor: Tensor) -> CodedBoxes:
         cell, slot = anchor // self.cell_anchors, anchor % self.cell_anchors
         box = level.deltas[image, anchor], level.anchors[anchor]
-        return CodedBoxes(with_delta_context(level.features[image, cell], *box), slot, *box)
+        with full_precision(level.maps):
+            corners = self.box2box_transform.apply_deltas(box[0].detach(), box[1])
+            at_edges = edges.sampled_edges(level.maps, image, corners / level.stride)
+        return CodedBoxes(
+            edges.head_features(level.features[image, cell], at_edges, *box), slot, *box
+        )
 
     def propose(self, encoded: list[Tensor]) -> list[Proposed]:
         levels = self._levels(encoded)
@@ -103,24 +114,34 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         score, order = probs[row, label].sort(descending=True)
         top = slice(self.test_topk_candidates)
         row, label = row[order[top]], label[order[top]]
-        return Proposed(label, score[top], probs[row], self._coded(level, image, anchor[row]))
+        return Proposed(
+            label,
+            score[top],
+            probs[row],
+            self._coded(level, torch.full_like(row, image), anchor[row]),
+        )
 
     def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
         levels = self._levels(self.encode(images))
-        logits, deltas, features, anchors = zip(*levels, strict=True)
-        boxes = [Boxes(level) for level in anchors]
+        anchors = [Boxes(level.anchors) for level in levels]
+        logits, deltas = (
+            [level.logits.float() for level in levels],
+            [level.deltas for level in levels],
+        )
         with full_precision(images.tensor):
-            labels, true_boxes = self.label_anchors(boxes, targets)
-            losses = self.losses(
-                boxes, [x.float() for x in logits], labels, list(deltas), true_boxes
-            )
+            labels, boxes = self.label_anchors(anchors, targets)
+            losses = self.losses(anchors, logits, labels, deltas, boxes)
+        if self.gaussian_head is None:
+            return losses
 
-        stacked = torch.stack(labels)
-        image, anchor = ((stacked >= 0) & (stacked < self.num_classes)).nonzero().unbind(1)
-        merged = _Level(logits[0], torch.cat(deltas, 1), torch.cat(features, 1), torch.cat(anchors))
-        matched = self._coded(merged, image, anchor)
-        true_box = torch.stack(true_boxes)[image, anchor]
-        target = self.box2box_transform.get_deltas(matched.reference, true_box)
+        parts, true_boxes = [], []
+        by_level = (torch.stack(x).split(list(map(len, anchors)), 1) for x in (labels, boxes))
+        for level, label, box in zip(levels, *by_level, strict=True):
+            image, anchor = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
+            parts.append(self._coded(level, image, anchor))
+            true_boxes.append(box[image, anchor])
+        matched = CodedBoxes.concatenate(parts)
+        target = self.box2box_transform.get_deltas(matched.reference, torch.cat(true_boxes))
         weight = 1 / self.loss_normalizer
         return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
 

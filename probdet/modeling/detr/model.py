@@ -125,13 +125,13 @@ class GaussianDETR(GaussianDetector):
 
     def _coded(self, outputs: _Outputs, image: int, shape: Any) -> CodedBoxes:
         """All queries of one image, whose `shape` is (height, width)."""
-        states, boxes = outputs.states[-1, image], outputs.boxes[:, image]
+        states, boxes = outputs.states[-1, image], outputs.boxes[-1, image]
         with full_precision(states):
             seen = context.query_context(boxes, outputs.logits[-1, image].softmax(-1))
         size = torch.as_tensor(shape, device=self.device).flip(0).float()
-        frame = torch.cat([0 * size, size]).expand_as(boxes[-1])
+        frame = torch.cat([0 * size, size]).expand_as(boxes)
         slot = torch.zeros_like(states[:, 0], dtype=torch.int64)
-        return CodedBoxes(torch.cat([states, seen], 1), slot, boxes[-1], frame)
+        return CodedBoxes(torch.cat([states, seen], 1), slot, boxes, frame)
 
     def propose(self, encoded: tuple[Memory, ImageList]) -> list[Proposed]:
         memory, images = encoded

@@ -1,0 +1,33 @@
+# A pretrained ResNet-18 on a few hundred small images, sized for a CPU.
+VERSION: 2
+SEED: 0
+MODEL:
+  WEIGHTS: hf://timm/resnet18.a1_in1k
+  BACKBONE:
+    NAME: build_resnet_fpn_backbone
+  RESNETS:
+    OUT_FEATURES: [res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res3, res4, res5]
+    OUT_CHANNELS: 64
+  ANCHOR_GENERATOR:
+    SIZES: [[18, 26], [48, 64], [90, 120]]
+    ASPECT_RATIOS: [[1.0]]
+DATALOADER:
+  NUM_WORKERS: 0
+INPUT:
+  MIN_SIZE_TRAIN: [224, 240, 256]
+  MIN_SIZE_TEST: 240
+SOLVER:
+  OPTIMIZER: ADAMW
+  IMS_PER_BATCH: 2
+  BASE_LR: 0.001
+  BACKBONE_MULTIPLIER: 0.2
+  WEIGHT_DECAY: 0.05
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  MAX_ITER: 1000
+  WARMUP_ITERS: 50
+  CHECKPOINT_PERIOD: 500
+  CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: full_model, CLIP_VALUE: 1.0}
+PROBDET:
+  ANNEAL_ITERS: 200

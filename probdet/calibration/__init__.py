@@ -1,0 +1,8 @@
+"""From predictions to statements that hold. Works from files, without torch."""
+
+from probdet.calibration.certificate import Certificate
+from probdet.calibration.certification import certify
+from probdet.calibration.recalibration import Calibration
+from probdet.calibration.stored import Stored
+
+__all__ = ["Calibration", "Certificate", "Stored", "certify"]

@@ -1,0 +1,194 @@
+"""Making a certificate: split the images, test thresholds, and size the intervals."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from probdet.calibration import learn_then_test
+from probdet.calibration.certificate import Certificate, Order, priority, rank_in_image
+from probdet.calibration.intervals import Intervals
+from probdet.calibration.outcomes import verdicts
+from probdet.data import (
+    Aligned,
+    GroundTruth,
+    Images,
+    Predictions,
+    align,
+    read_ground_truth,
+    read_predictions,
+)
+from probdet.data.columns import dense_codes
+from probdet.errors import InputError
+from probdet.files import PathLike
+
+SHARES = {"design": 0.2, "test": 0.55, "intervals": 0.25}
+DEFAULT_CAP = 3
+_GRID = 200
+
+
+def certify(
+    gt: PathLike | GroundTruth,
+    predictions: PathLike | Predictions,
+    target_precision: float = 0.9,
+    confidence: float = 0.9,
+    coverage: float = 0.9,
+    *,
+    max_accepted: int | None = None,
+    sequence_pattern: str | None = None,
+    seed: int = 0,
+    **alignment: Any,
+) -> Certificate:
+    """Certify on images that the detector was not trained on, or raise `InputError` with why not.
+
+    Args:
+        coverage: of the box intervals.
+        max_accepted: accept at most so many per image, and certify ordinary pooled precision.
+        sequence_pattern: a regular expression. Images whose file names give the same match, or
+            the same first group, count as one sequence.
+        seed: of the split. Trying several voids the guarantee.
+    """
+    if not all(0 < share < 1 for share in (target_precision, confidence, coverage)):
+        raise InputError("Precision, confidence and coverage must each lie between 0 and 1.")
+    if max_accepted is not None and max_accepted < 1:
+        raise InputError("--max-accepted must be at least 1.")
+    gt, predictions = read_ground_truth(gt), read_predictions(predictions)
+    found = align(gt, predictions, **alignment)
+    # What a calibration learned from these very images cannot be tested on them. The order of
+    # scores is safe, since calibration does not change it.
+    calibrated_on = predictions.metadata.applied.get("calibration", {}).get("image_ids", ())
+    reused = not set(calibrated_on).isdisjoint(predictions.image_id[found.row].tolist())
+    order: Order = "hardness" if "hardness" in predictions.extras and not reused else "score"
+    has_sigma = found.covariance is not None and found.covariance.any() and not reused
+    found = found.replace(score=priority(predictions, order)[found.row])
+    if max_accepted:
+        everywhere = rank_in_image(dense_codes(predictions.image_id), priority(predictions, order))
+        found = found[everywhere[found.row] < max_accepted]
+
+    rng, cap = np.random.default_rng(seed), max_accepted or DEFAULT_CAP
+    unit, noun = (
+        _units(found.gt.images, sequence_pattern),
+        "sequences" if sequence_pattern else "images",
+    )
+    count = unit.max(initial=-1) + 1
+    role = np.searchsorted(np.cumsum(list(SHARES.values())) * count, rng.permutation(count) + 0.5)
+    grid = _grid(found.score[role[unit[found.image]] == 0])
+    margins = _margins(found, unit, grid, target_precision, cap)
+    last = None
+    if len(set(role)) == len(SHARES):
+        last = learn_then_test.loosest_certified(
+            margins[role == 0], margins[role == 1], 1 - confidence
+        )
+    if last is None:
+        raise _shortfall(margins, noun, target_precision, confidence)
+
+    # One image from each sequence, since a sequence's images are not exchangeable with new ones.
+    shuffled = rng.permutation(len(unit))
+    chosen = np.zeros(len(unit), bool)
+    chosen[shuffled[np.unique(unit[shuffled], return_index=True)[1]][role == 2]] = True
+    accepted = found[chosen[found.image] & (found.score >= grid[last])]
+    certificate = Certificate(
+        model=predictions.metadata.model,
+        statement=[],
+        target_precision=target_precision,
+        confidence=confidence,
+        order=order,
+        threshold=float(grid[last] if order == "score" else -grid[last]),
+        cap=cap,
+        pooled=max_accepted is not None,
+        images={name: int((role[unit] == index).sum()) for index, name in enumerate(SHARES)},
+        intervals=Intervals.fit(accepted, coverage, "sigma" if has_sigma else "size"),
+    )
+    certificate.statement.extend([*_in_words(certificate, noun, reused), *found.notes])
+    return certificate
+
+
+def _units(images: Images, pattern: str | None) -> np.ndarray:
+    """Each image's independent unit, numbered from 0."""
+    if pattern is None:
+        return np.arange(len(images))
+    try:
+        found = [re.search(pattern, name) for name in images.file_name]
+    except re.error as error:
+        raise InputError(f"--sequence-pattern is not a regular expression: {error}.") from None
+    if None in found:
+        raise InputError(
+            f"--sequence-pattern does not match {images.file_name[found.index(None)]!r}."
+        )
+    return dense_codes(np.array([m[min(m.re.groups, 1)] for m in found if m], dtype=object))
+
+
+def _grid(values: np.ndarray) -> np.ndarray:
+    """Thresholds from strict to loose, denser among the top, where the answer usually lies."""
+    if not len(values):
+        return np.array([np.inf])
+    return np.unique(np.quantile(values, 1 - np.linspace(0, 1, _GRID) ** 2, method="lower"))[::-1]
+
+
+def _margins(
+    found: Aligned, unit: np.ndarray, grid: np.ndarray, precision: float, cap: int
+) -> np.ndarray:
+    """(units, thresholds). A sequence has the mean of its images' margins."""
+    counts, correct, _ = verdicts(found, found.score)
+    cell = found.image * (len(grid) + 1) + np.searchsorted(-grid, -found.score)
+    accepted, hits = (
+        np.bincount(cell[rows], minlength=len(unit) * (len(grid) + 1))
+        .reshape(len(unit), -1)
+        .cumsum(1)
+        for rows in (counts, correct)
+    )
+    total = np.zeros((unit.max() + 1, len(grid)))
+    np.add.at(total, unit, learn_then_test.margins(accepted, hits, precision, cap)[:, :-1])
+    return total / np.bincount(unit)[:, None]
+
+
+def _shortfall(margins: np.ndarray, noun: str, precision: float, confidence: float) -> InputError:
+    needed = learn_then_test.units_needed(margins, 1 - confidence) / SHARES["test"]
+    advice = (
+        f"No threshold reaches it on these {noun}, so more would hardly help; lower the target."
+    )
+    if math.isfinite(needed):
+        rounded = float(f"{max(needed, 1.5 * len(margins)):.2g}")
+        advice = f"It would take about {rounded:.0f} {noun}, or a lower target."
+    return InputError(
+        f"Cannot certify a precision of {precision:g} with {confidence:.0%} confidence from "
+        f"{len(margins)} {noun}. {advice}"
+    )
+
+
+def _in_words(c: Certificate, noun: str, reused: bool) -> Iterator[str]:
+    rule = (
+        f"a score of at least {c.threshold:.4g}"
+        if c.order == "score"
+        else f"a hardness of at most {c.threshold:.4g}"
+    )
+    yield f"Accept detections with {rule}{f', at most {c.cap} per image' if c.pooled else ''}. Review the rest."
+    weighting = (
+        ""
+        if c.pooled
+        else f" An image counts for at most {c.cap} detections, so pooled precision may be lower."
+    )
+    yield (
+        f"Guaranteed: with {100 * c.confidence:g}% confidence, at least {100 * c.target_precision:g}% "
+        f"of the accepted detections on new {noun} from the same source are correct: of the right "
+        f"class, with an IoU of at least 0.5, and not duplicates.{weighting}"
+        + " Each sequence counts equally."
+        * (noun == "sequences")
+    )
+    usual = c.intervals.multiples(np.array([DEFAULT_CAP]))[0]
+    yield (
+        f"Guaranteed on average over calibration sets: of the accepted detections that are on an "
+        f"object, at least {100 * c.intervals.coverage:g}% have all four true edges inside their "
+        f"intervals. These rest on {len(c.intervals.scores)} boxes"
+        + (", too few to make them finite." if math.isinf(usual) else ".")
+    )
+    yield (
+        "Not guaranteed: that objects are found; anything about one image, one class or the "
+        "detections for review; anything under another camera, scene or model; or anything at "
+        f"all if these {noun} depend on each other or trained the model. Detections on crowd "
+        "regions count neither way."
+    )
+    if reused:
+        yield "The calibration was fitted on these images, so its hardness and sigmas are not used."

@@ -1,0 +1,26 @@
+"""Logistic regression with a ridge penalty, shared by the score map and the hardness model."""
+
+import numpy as np
+
+from probdet.calibration.features import sigmoid
+
+
+def fit_logistic(
+    inputs: np.ndarray,
+    target: np.ndarray,
+    offset: np.ndarray,
+    ridge: float,
+    lower: np.ndarray | None = None,
+) -> np.ndarray:
+    """Weights (F,) for sigmoid(offset + inputs @ weights), each at least its `lower` bound."""
+    from scipy.optimize import Bounds, minimize
+
+    def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        z = offset + inputs @ weights
+        loss = (np.logaddexp(0, z) - target * z).sum() + ridge * weights @ weights / 2
+        return loss / len(z), (inputs.T @ (sigmoid(z) - target) + ridge * weights) / len(z)
+
+    bounds = None if lower is None else Bounds(lower)
+    return minimize(
+        objective, np.zeros(inputs.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds
+    ).x

@@ -1,0 +1,148 @@
+"""Scores, covariances, region radii and hardness, fitted together from any detector's output."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from probdet import gaussian
+from probdet.calibration.features import Features
+from probdet.calibration.hardness import Hardness
+from probdet.calibration.outcomes import verdicts
+from probdet.calibration.score_map import ScoreMap, with_score
+from probdet.calibration.spread import Spread
+from probdet.calibration.stored import Stored
+from probdet.data import (
+    Classes,
+    GroundTruth,
+    Metadata,
+    Predictions,
+    align,
+    read_ground_truth,
+    read_predictions,
+)
+from probdet.data.class_alignment import class_index, model_classes
+from probdet.data.columns import Id
+from probdet.data.validation import refuse
+from probdet.errors import InputError
+from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.matching import match
+from probdet.evaluation.protocols import PROTOCOLS
+from probdet.evaluation.scores import residuals
+from probdet.files import PathLike
+
+MIN_BOXES = 20  # fewer say nothing about a 95% region
+
+
+class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
+    """
+    Attributes:
+        score_threshold: on the original scores. The radii hold for detections at or above it.
+        image_ids: the images that it was fitted on.
+    """
+
+    classes: Classes
+    scores: ScoreMap
+    spread: Spread
+    hardness: Hardness
+    radii: tuple[float, float, float]
+    score_threshold: float
+    image_ids: list[Id]
+
+    @classmethod
+    def fit(
+        cls,
+        gt: PathLike | GroundTruth,
+        predictions: PathLike | Predictions,
+        score_threshold: float | None = None,
+        **alignment: Any,
+    ) -> Self:
+        """Fit on images that the detector was not trained on. `alignment` is passed to `align`."""
+        gt, predictions = read_ground_truth(gt), read_predictions(predictions)
+        _check_scores(predictions)
+        found, features = align(gt, predictions, **alignment), Features(predictions)
+        if score_threshold is None:
+            best = CocoEvaluation(found).best_f1_scores()
+            score_threshold = PROTOCOLS["default"].mean_threshold(best) or 0.0
+        matches = match(found)[0]
+        matches = matches[matches.object >= 0]
+        rows, residual = found.row[matches.detection], residuals(found, matches)
+        confident = predictions.score[rows] >= score_threshold
+        counts, correct, _ = verdicts(found, found.score)
+        if (usable := min(confident.sum(), correct.sum())) < MIN_BOXES:
+            raise InputError(
+                f"{predictions.source} has only {usable} correct detections with a score of "
+                f"{score_threshold:.3f} or more, and calibration needs {MIN_BOXES}. Use more images."
+            )
+
+        scores = ScoreMap.fit(found.score[counts], correct[counts])
+        spread = Spread.fit(features, rows, residual)
+        covariance = spread(features).covariance
+        assert covariance is not None
+        factor = gaussian.cholesky(covariance[rows[confident]], jitter=1e-9)
+        distance = np.sqrt(gaussian.mahalanobis_squared(residual[confident], factor))
+        # The (n + 1) p-th smallest is what covers a share p of new boxes.
+        radii = np.quantile(
+            np.nan_to_num(distance, nan=1e9), gaussian.REGION_LEVELS, method="weibull"
+        )
+        return cls(
+            model=predictions.metadata.model,
+            classes=model_classes(gt, predictions),
+            scores=scores,
+            spread=spread,
+            hardness=Hardness.fit(
+                features, found, scores.logits(predictions.score), spread.corrects
+            ),
+            radii=tuple(radii.tolist()),
+            score_threshold=float(score_threshold),
+            image_ids=sorted(set(predictions.image_id[found.row].tolist())),
+        )
+
+    def describe(self, metadata: Metadata) -> Metadata:
+        self.check_model(metadata)
+        return replace(
+            metadata,
+            classes=metadata.classes or self.classes,
+            model=f"{metadata.model} calibrated:{self.digest}".strip(),
+            radii=self.radii,
+            applied=metadata.applied | {"calibration": {"image_ids": self.image_ids}},
+        )
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        """The same rows, with a `hardness` column and the old scores as `raw_score`."""
+        p, metadata = predictions, self.describe(predictions.metadata)
+        _check_scores(p)
+        needs_hardness = "trained" in self.hardness.areas and "hardness" not in p.extras
+        if len(p) and (needs_hardness or (self.spread.corrects and p.covariance is None)):
+            raise InputError(f"{p.source} lacks columns of the predictions that were calibrated.")
+        if not len(p):
+            extras = {"hardness": np.zeros(0)} | p.extras
+            p = p.replace(covariance=np.zeros((0, 4, 4)), extras=extras)
+        assert metadata.classes is not None
+        label, features = class_index(p, metadata.classes, "the calibration"), Features(p)
+        score, probs = self.scores(p.score), p.probs
+        if probs is not None:
+            softmax = probs.shape[1] > len(metadata.classes)
+            probs = with_score(probs, label, score, softmax)
+            metadata = replace(metadata, activation="softmax" if softmax else "sigmoid")
+        spread = self.spread(features)
+        extras = {"raw_score": p.score} | spread.extras
+        extras["hardness"] = self.hardness(features, self.scores.logits(p.score))
+        return spread.replace(score=score, probs=probs, extras=extras, metadata=metadata)
+
+    def __str__(self) -> str:
+        old = np.array([0.3, 0.5, 0.7, 0.9, 0.99])
+        scores = ", ".join(f"{a:g} -> {b:.2f}" for a, b in zip(old, self.scores(old), strict=True))
+        areas = ", ".join(f"{name} {area:.4f}" for name, area in self.hardness.areas.items())
+        radii = ", ".join(f"{radius:.2f}" for radius in self.radii)
+        return (
+            f"Scores:      {scores}\n"
+            f"Covariances: {'rescaled' if self.spread.corrects else 'added'}\n"
+            f"Radii:       {radii} sigma for 50, 90 and 95%, from raw score {self.score_threshold:.2f}\n"
+            f"Hardness:    {self.hardness.winner} (held-out area under risk-coverage: {areas})"
+        )
+
+
+def _check_scores(predictions: Predictions) -> None:
+    outside = (predictions.score < 0) | (predictions.score > 1)
+    refuse(outside, f"{predictions.source}, record", "score must be from 0 to 1 to be calibrated.")

@@ -1,0 +1,64 @@
+"""What calibrations and certificates share: a versioned JSON file, tied to one model."""
+
+import hashlib
+from typing import Any, Self
+
+import msgspec
+
+from probdet.data import Metadata, Predictions
+from probdet.data.io import existing
+from probdet.data.json_file import read_json
+from probdet.errors import InputError, check_version
+from probdet.files import PathLike, write_text
+
+FORMAT_VERSION = 1
+
+
+class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
+    """Something fitted to one model's predictions, and then applied to others of that model."""
+
+    version: int = FORMAT_VERSION
+    model: str
+
+    def describe(self, metadata: Metadata) -> Metadata:
+        """The metadata of predictions once this is applied. Refuses those of another model."""
+        raise NotImplementedError
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        raise NotImplementedError
+
+    def check_model(self, metadata: Metadata) -> None:
+        if metadata.model != self.model:
+            raise InputError(
+                f"The {type(self).__name__.lower()} is for {self.model or 'a model with no name'}, "
+                f"but the predictions are of {metadata.model or 'a model with no name'}. Use the "
+                "same model, settings and calibration, or fit a new one."
+            )
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:8]
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self)
+
+    def save(self, path: PathLike) -> None:
+        write_text(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
+
+    @classmethod
+    def from_dict(cls, contents: dict[str, Any], source: str) -> Self:
+        """`Stored.from_dict` gives whichever kind the contents are."""
+        kinds = {kind.__struct_config__.tag: kind for kind in cls.__subclasses__() or [cls]}
+        if (kind := kinds.get(str(contents.get("format")))) is None:
+            raise InputError(f"{source} is not a {' or '.join(map(str, kinds))}.")
+        check_version(contents.get("version"), FORMAT_VERSION, source)
+        try:
+            return msgspec.convert(contents, kind)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{source} is damaged ({error}); fit it again.") from None
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        return cls.from_dict(
+            read_json(existing(path), dict, "a calibration or certificate"), str(path)
+        )

@@ -1,0 +1,70 @@
+"""Recalibrate any detector's scores and boxes, and rank its detections by hardness.
+
+examples:
+  probdet calibrate fit val.json val.parquet --out calibration.json
+  probdet calibrate apply calibration.json test.parquet --out calibrated.parquet
+  probdet calibrate risk test.json calibrated.parquet --target-precision 0.9
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    fit, apply, risk = options.add_actions(parser, _fit, _apply, _risk)
+    options.add_scored_files(fit)
+    fit.add_argument("--out", required=True, metavar="F")
+    options.add_score_threshold(fit, "the best F1; the radii hold for detections from this score")
+
+    apply.add_argument("file", metavar="F", help="a calibration, or a certificate")
+    apply.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
+    apply.add_argument("--out", required=True, metavar="G", help=".parquet or .json")
+
+    options.add_scored_files(risk)
+    options.add_target_precision(risk)
+    risk.add_argument("--json", metavar="F", help="write the curves here")
+    risk.add_argument("--plot", metavar="F", help="draw the curves here, as .png, .svg or .pdf")
+
+
+def run(args: Namespace) -> None:
+    args.action(args)
+
+
+def _fit(args: Namespace) -> None:
+    """Fit on images that the detector was not trained on."""
+    from probdet.calibration import Calibration
+
+    options.protect([args.gt, args.predictions], args.out)
+    gt, alignment = options.ground_truth(args), options.alignment(args)
+    calibration = Calibration.fit(gt, args.predictions, args.score_threshold, **alignment)
+    calibration.save(args.out)
+    print(calibration)
+
+
+def _apply(args: Namespace) -> None:
+    """Apply a calibration or a certificate to predictions of the same model."""
+    from probdet.calibration import Stored
+    from probdet.data import read_predictions, write_predictions
+
+    options.protect([args.file, args.predictions], args.out)
+    result = Stored.load(args.file).apply(read_predictions(args.predictions))
+    write_predictions(result, args.out)
+    print(f"Wrote {len(result)} detections to {args.out}.")
+
+
+def _risk(args: Namespace) -> None:
+    """Compare accepting by hardness with accepting by score."""
+    from probdet.calibration.risk import risk_coverage
+    from probdet.evaluation.report import write_json
+
+    options.protect([args.gt, args.predictions], args.json, args.plot)
+    gt, alignment = options.ground_truth(args), options.alignment(args)
+    report = risk_coverage(gt, args.predictions, args.target_precision, **alignment)
+    print(report)
+    if args.json:
+        write_json(args.json, report.to_dict())
+    if args.plot:
+        from probdet.visualization import figures
+
+        figures.save(figures.risk_coverage(report), args.plot)

@@ -1,0 +1,53 @@
+"""Put predictions side by side, with intervals that show whether a difference is real.
+
+example:
+  probdet compare test.json energy.parquet nll.parquet --markdown table.md
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("gt", metavar="GT", help=options.GT_HELP)
+    parser.add_argument(
+        "predictions", nargs="+", metavar="PREDICTIONS", help="the first is the baseline"
+    )
+    options.add_score_threshold(parser, "each file's own best F1")
+    options.add_protocol(parser)
+    parser.add_argument("--resamples", type=int, default=1000, metavar="N")
+    parser.add_argument("--confidence", type=float, default=0.95)
+    parser.add_argument("--seed", type=int, default=0)
+    options.add_reports(parser)
+    parser.add_argument(
+        "--markdown", nargs="?", const="-", metavar="F", help="write Markdown here, or print it"
+    )
+    options.add_ground_truth(parser)
+
+
+def run(args: Namespace) -> None:
+    from probdet.evaluation.comparison import compare
+    from probdet.evaluation.report import write_json
+    from probdet.files import write_text
+
+    options.protect([args.gt, *args.predictions], args.json, args.html, args.markdown)
+    comparison = compare(
+        options.ground_truth(args),
+        args.predictions,
+        resamples=args.resamples,
+        confidence=args.confidence,
+        seed=args.seed,
+        score_threshold=args.score_threshold,
+        protocol=args.protocol,
+        **options.alignment(args),
+    )
+    print(comparison.table(markdown=args.markdown == "-"))
+    if args.markdown not in (None, "-"):
+        write_text(args.markdown, comparison.table(markdown=True) + "\n")
+    if args.json:
+        write_json(args.json, comparison.to_dict())
+    if args.html:
+        from probdet.visualization.html import write_html
+
+        write_html(comparison, args.html, args.images)

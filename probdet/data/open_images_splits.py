@@ -1,0 +1,81 @@
+"""Open Images, split for testing COCO-trained models: shifted, and out of distribution."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from probdet.data.coco_classes import COCO_CLASSES, class_map
+from probdet.data.ground_truth import GroundTruth
+from probdet.errors import InputError
+from probdet.files import PathLike
+
+
+def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
+    """Write `shifted/`, `ood/` and `manifest.json` into a new folder. Returns the manifest.
+
+    An image is shifted if a box or a positive label is of a class that maps to one of COCO's.
+    """
+    if gt.verified is None or not gt.relative:
+        raise InputError(f"{gt.source} is not an Open Images box CSV.")
+    out = Path(out)
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty; choose a new folder.")
+    target, present = class_map(gt), gt.verified[gt.verified.present]
+    shifted = np.zeros(len(gt.images), bool)
+    for table in (gt, present):
+        shifted[table.image[target[table.label] >= 0]] = True
+    splits = {"shifted": gt.on_images(shifted), "ood": gt.on_images(~shifted)}
+    manifest = {
+        "version": 1,
+        "sources": {path.name: _sha256(path) for path in gt.files},
+        "class_map": {
+            n: COCO_CLASSES.names[t]
+            for n, t in zip(gt.classes.names, target, strict=True)
+            if t >= 0
+        },
+        "splits": {
+            name: {"images": len(part.images), "boxes": len(part), "ids": sorted(part.images.id)}
+            for name, part in splits.items()
+        },
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
+        staged = Path(temporary) / "splits"
+        for name, part in splits.items():
+            _write(part, staged / name)
+        (staged / "manifest.json").write_text(json.dumps(manifest, indent=1))
+        staged.replace(out)
+    return manifest
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write(gt: GroundTruth, folder: Path) -> None:
+    assert gt.verified is not None
+    folder.mkdir(parents=True)
+    ids, labels = (
+        pa.array(gt.images.id.tolist(), pa.string()),
+        pa.array(gt.classes.ids, pa.string()),
+    )
+
+    def write(name: str, rows: Any, **columns: np.ndarray) -> None:
+        keys = {"ImageID": ids.take(rows.image), "LabelName": labels.take(rows.label)}
+        csv.write_csv(pa.table(keys | columns), folder / name)
+
+    x1, y1, x2, y2 = gt.box.T
+    write("bbox.csv", gt, XMin=x1, XMax=x2, YMin=y1, YMax=y2, IsGroupOf=gt.crowd.astype(int))
+    write("labels.csv", gt.verified, Confidence=gt.verified.present.astype(int))
+    names = pa.table({"LabelName": labels, "DisplayName": gt.classes.names})
+    csv.write_csv(names, folder / "class-descriptions.csv")
+    for path in (path for path in gt.files if path.suffix.lower() == ".json"):
+        shutil.copyfile(path, folder / "hierarchy.json")

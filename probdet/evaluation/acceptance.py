@@ -1,0 +1,27 @@
+"""How a certificate's claims turn out on annotated images."""
+
+import numpy as np
+
+from probdet.data import Aligned, Predictions
+from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.matching import match
+from probdet.evaluation.scores import mean
+
+
+def acceptance(found: Aligned, predictions: Predictions) -> dict[str, float]:
+    """Of the accepted detections, whatever the score threshold."""
+    accepted = found[predictions.extras["accepted"][found.row].astype(bool)]
+    some, every = (
+        CocoEvaluation(x, [0.5], max(len(x), 1)).verdicts(0.5) for x in (accepted, found)
+    )
+    matches = match(accepted)[0]
+    matches = matches[matches.object >= 0]
+    true, rows = found.gt.box[matches.object], accepted.row[matches.detection]
+    low, high = (predictions.extras[f"interval_{side}"][rows] for side in ("low", "high"))
+    return {
+        "accepted": len(accepted),
+        "share_of_all": len(accepted) / len(found) if len(found) else np.nan,
+        "share_of_correct": some.correct.sum() / max(every.correct.sum(), 1),
+        "precision": mean(some.correct[some.counts]),
+        "interval_coverage": mean(((low <= true) & (true <= high)).all(1)),
+    }

@@ -1,0 +1,52 @@
+"""Scores and calibration against the severity of corruption."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from probdet.evaluation.report import Report
+from probdet.evaluation.tables import LABELS, number, table
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    reports: dict[int, Report]  # by severity; 0 is clean
+    kind: str | None
+    skipped: int = 0
+
+    def curves(self) -> dict[str, list[float | None]]:
+        rows = [
+            {
+                "AP": report.ap["AP"],
+                "cls_nll": report.partitions["true_positive"]["cls_nll"],
+                **{
+                    k: report.matched[k]
+                    for k in ("reg_energy", "reg_nll", "reg_entropy", "coverage_90")
+                },
+                **{k: report.calibration[k] for k in ("cls_mce", "reg_ce")},
+            }
+            for report in self.reports.values()
+        ]
+        return {key: [row[key] for row in rows] for key in rows[0]}
+
+    def rows(self) -> tuple[list[str], list[Any]]:
+        curves = self.curves()
+        header = ["Severity", *(LABELS.get(key, key) for key in curves)]
+        return header, list(zip(self.reports, *curves.values(), strict=True))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "corruption": self.kind,
+            "severities": list(self.reports),
+            "curves": self.curves(),
+            "reports": [report.to_dict() for report in self.reports.values()],
+        }
+
+    def __repr__(self) -> str:
+        clean = self.reports[0]
+        caption = (
+            f"{self.kind or 'All 15 corruptions in rotation'} on {clean.images} images, at score "
+            f"threshold {number(clean.score_threshold)}. Class NLL is of true positives; box "
+            "scores are of all detections on an object."
+        )
+        return "\n".join([table(*self.rows()), caption, *(f"Note: {note}" for note in clean.notes)])

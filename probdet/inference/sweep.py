@@ -1,0 +1,37 @@
+"""One model on the same images at each severity of corruption."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from probdet.data import GroundTruth
+from probdet.data.corruptions import Corruption
+from probdet.evaluation import evaluate
+from probdet.evaluation.severity import Sweep
+from probdet.files import PathLike
+from probdet.inference.predictor import Predictor
+from probdet.inference.sources import Source
+from probdet.inference.streaming import predict_to_file
+
+
+def sweep(
+    predictor: Predictor,
+    gt: GroundTruth,
+    out: PathLike,
+    severities: Sequence[int] = (1, 2, 3, 4, 5),
+    kind: str | None = None,
+    **options: Any,
+) -> Sweep:
+    """Writes severity_<n>.parquet into `out`, where 0 is clean. `options` are `evaluate`'s.
+
+    The clean images' score threshold holds for all, as it would for a deployed model.
+    """
+    corruptions = {0: None} | {level: Corruption(level, kind) for level in sorted(severities)}
+    source, reports, skipped = Source.of(gt, options.get("images")), {}, 0
+    for level, corruption in corruptions.items():
+        path = Path(out) / f"severity_{level}.parquet"
+        outcome = predict_to_file(predictor, source, path, corruption)
+        skipped = max(skipped, outcome.skipped if outcome else 0)
+        reports[level] = evaluate(gt, path, **options)
+        options["score_threshold"] = reports[0].score_threshold or 0.0
+    return Sweep(reports, kind, skipped)
