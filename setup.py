@@ -5,5 +5,8 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["probdet*"]), "probdet.configs"],
     package_dir={"probdet.configs": "configs"},
-    package_data={"probdet": ["models/*.pth", "py.typed"], "probdet.configs": ["*/*.yaml"]},
+    package_data={
+        "probdet": ["models/*.pth", "py.typed", "visualization/*.j2"],
+        "probdet.configs": ["*/*.yaml"],
+    },
 )

@@ -1,13 +1,7 @@
 """Object detectors that say how wrong each box may be, and the tools to check them."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from probdet.data import GroundTruth, Predictions, read_ground_truth, read_predictions
-    from probdet.evaluation import Report, evaluate
-    from probdet.gaussian import energy_score
-    from probdet.inference.predictor import Predictor
+from typing import Any
 
 __version__ = "0.1.0"
 
@@ -32,6 +26,8 @@ _HOME = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("multiview", "retrieval"):
+        return import_module(f"probdet.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'probdet' has no attribute {name!r}")
     return getattr(import_module(f"probdet.{_HOME[name]}"), name)

@@ -1,5 +1,6 @@
-"""Output files that appear whole or not at all."""
+"""Text files in any Unicode encoding, and output files that appear whole or not at all."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,18 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def text_encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))  # reads the byte-order mark of any text
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(text_encoding(path))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8.") from None
 
 
 def write_text(path: PathLike, text: str) -> None:

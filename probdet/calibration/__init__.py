@@ -3,6 +3,6 @@
 from probdet.calibration.certificate import Certificate
 from probdet.calibration.certification import certify
 from probdet.calibration.recalibration import Calibration
-from probdet.calibration.stored import Stored
+from probdet.data.stored import Stored
 
 __all__ = ["Calibration", "Certificate", "Stored", "certify"]

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from probdet.calibration.intervals import Intervals
-from probdet.calibration.stored import Stored
 from probdet.data import Metadata, Predictions
 from probdet.data.columns import dense_codes
+from probdet.data.stored import Stored
 from probdet.errors import InputError
 
 Order = Literal["score", "hardness"]

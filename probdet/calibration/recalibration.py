@@ -11,7 +11,6 @@ from probdet.calibration.hardness import Hardness
 from probdet.calibration.outcomes import verdicts
 from probdet.calibration.score_map import ScoreMap, with_score
 from probdet.calibration.spread import Spread
-from probdet.calibration.stored import Stored
 from probdet.data import (
     Classes,
     GroundTruth,
@@ -23,6 +22,7 @@ from probdet.data import (
 )
 from probdet.data.class_alignment import class_index, model_classes
 from probdet.data.columns import Id
+from probdet.data.stored import Stored
 from probdet.data.validation import refuse
 from probdet.errors import InputError
 from probdet.evaluation.coco_ap import CocoEvaluation

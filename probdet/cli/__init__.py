@@ -24,6 +24,9 @@ COMMANDS = (
     "convert",
     "sweep",
     "split",
+    "embed",
+    "multiview",
+    "export",
 )
 
 _DETECTRON2 = "Detectron2, from conda-forge: `conda install -c conda-forge detectron2 torchvision`"
@@ -34,6 +37,8 @@ _EXTRAS = {
     "onnx": "export",
     "onnxruntime": "export",
     "fiftyone": "fiftyone",
+    "timm": "features",
+    "transformers": "features",
 }
 _NEEDS = dict.fromkeys(("torch", "torchvision", "detectron2"), _DETECTRON2) | {
     module: f'`pip install ".[{extra}]"`, run in probdet\'s source folder'

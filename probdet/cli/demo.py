@@ -1,17 +1,48 @@
 """Generate scenes, train a small detector on them, predict, evaluate and draw.
 
-It downloads nothing, and takes a few minutes on two cores.
+It downloads nothing, and takes a few minutes on two cores. A second run reuses the trained model.
 
 example:
   probdet demo --out output/demo
 """
 
+import shlex
+import shutil
+import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", default="output/demo", metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR")
 
 
 def run(args: Namespace) -> None:
-    pass
+    from probdet.engine import run as engine
+    from probdet.engine.config import load_config
+    from probdet.evaluation import evaluate
+    from probdet.evaluation.known_noise import sigma_rank_correlation
+    from probdet.visualization.drawing import draw_all
+    from probdet.visualization.html import write_html
+
+    out, images = args.out, args.out / "scenes_test"
+    gt, predictions = images / "annotations.json", out / "inference/scenes_test/predictions.parquet"
+    cfg = load_config("demo/retinanet", ["OUTPUT_DIR", out, "DATASETS.CALIBRATION", "scenes_val"])
+    engine.run(cfg, resume=True)
+
+    report = evaluate(gt, predictions)
+    draw_all(predictions, out / "drawn", images, limit=8)
+    write_html(report, out / "report.html", images)
+    inspect = shlex.join(map(str, ["inspect", predictions, "--gt", gt, "--images", images]))
+    print(
+        f"\nOn {report.images} new scenes:\n"
+        f"  AP50                                         {report.ap['AP50']:.3f}\n"
+        f"  rank correlation, predicted and true sigma   {sigma_rank_correlation(report):.3f}\n"
+        f"  true boxes inside the 90% region             {report.matched['coverage_90']:.1%}\n\n"
+        f"Drawings: {out / 'drawn'}\nReport:   {out / 'report.html'}\nExplore:  {_program()} {inspect}"
+    )
+
+
+def _program() -> str:
+    """`make demo` does not put its environment on the PATH."""
+    return "probdet" if shutil.which("probdet") else shlex.quote(sys.argv[0])

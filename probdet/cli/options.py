@@ -126,7 +126,7 @@ def alignment(args: Namespace) -> dict[str, Any]:
 
 def add_predictor(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
-    group.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+    _add_device(group)
     group.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     group.add_argument("--merge", default="nms", help="nms (default), bayes_od or bayes_od_ci")
     group.add_argument(
@@ -166,6 +166,17 @@ def predictor(args: Namespace) -> "Predictor":
         calibration=args.calibration,
         certificate=args.certificate,
     )
+
+
+def add_network(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--network", help="for features: facebook/dinov2-small (default), or timm/resnet18.a1_in1k"
+    )
+    _add_device(parser)
+
+
+def _add_device(parser: Any) -> None:
+    parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
 
 
 def add_launch(parser: ArgumentParser) -> None:

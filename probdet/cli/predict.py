@@ -46,7 +46,7 @@ def _predict(args: Namespace) -> int:
     from detectron2.utils import comm
 
     from probdet.data.corruptions import Corruption
-    from probdet.inference.sources import find_source
+    from probdet.data.sources import find_source
     from probdet.inference.streaming import predict_in_memory, predict_to_file
 
     corrupted = args.severity is not None or args.corruption

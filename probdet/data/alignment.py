@@ -63,7 +63,8 @@ def align(
         class_map: the ground truth's name for each class that the model names otherwise.
         keep_fitted: keep the images that the model records having been fitted on.
     """
-    image = _image_index(gt, predictions)
+    # Open Images' files omit the images that have nothing verified.
+    image = image_index(gt.images, predictions, gt.source, lenient=gt.verified is not None)
     gt = _with_sizes(gt, predictions, image, images)
     gt, label, probs, notes = align_classes(gt, predictions, class_map or {})
     p = predictions
@@ -97,19 +98,23 @@ def _path_part(images: Images, part: str) -> np.ndarray:
     return np.array([getattr(PurePosixPath(name), part) for name in images.file_name], object)
 
 
-def _image_index(gt: GroundTruth, predictions: Predictions) -> np.ndarray:
+def image_index(
+    images: Images, predictions: Predictions, owner: str, lenient: bool = False
+) -> np.ndarray:
+    """Each detection's row in `images`, which belong to `owner`.
+
+    If `lenient`, other images that the model is known to have seen give -1, not an error.
+    """
     seen = predictions.metadata.images
     listed = None if seen is None else positions(predictions.image_id, seen.id)
     if seen is not None and listed is not None and (listed >= 0).all():
-        image = locate(gt.images, seen)[listed]
-        if gt.verified is not None and (image >= 0).any():
-            return image  # Open Images' files omit the images that have nothing verified
+        image = locate(images, seen)[listed]
+        if lenient and (image >= 0).any():
+            return image
     else:
-        image = positions(predictions.image_id, gt.images.id)
+        image = positions(predictions.image_id, images.id)
     if (image < 0).any():
-        raise unknown_ids(
-            "image", predictions.image_id[image < 0], gt.images.id, predictions, gt.source
-        )
+        raise unknown_ids("image", predictions.image_id[image < 0], images.id, predictions, owner)
     return image
 
 
@@ -129,11 +134,12 @@ def _with_sizes(
     if not (folder or gt.relative) or (width * height)[detected].all():
         return gt.with_sizes(width, height)
 
-    from probdet.data.images import image_folder, with_image_sizes
+    from probdet.data.images import image_folder, measured
 
-    gt = gt.replace(images=gt.images.replace(width=width, height=height))
+    images = gt.images.replace(width=width, height=height)
     try:
-        return with_image_sizes(gt, image_folder(gt, folder), detected)
+        images = measured(images, image_folder(images, gt.source, folder), detected)
+        return gt.with_sizes(images.width, images.height)
     except InputError as error:
         raise InputError(
             f"Relative boxes need image sizes, which neither file has. {error}"

@@ -1,7 +1,7 @@
 """COCO JSON to Parquet and back."""
 
 from probdet.data.class_alignment import class_index, model_classes
-from probdet.data.ground_truth import GroundTruth
+from probdet.data.ground_truth import Classes, GroundTruth
 from probdet.data.io import (
     prediction_format,
     read_ground_truth,
@@ -19,15 +19,16 @@ def convert(
     prediction_format(out)
     predictions = read_predictions(source)
     if gt is not None and predictions.metadata.classes is None:
-        predictions = with_classes(predictions, read_ground_truth(gt))
+        gt = read_ground_truth(gt)
+        predictions = with_classes(predictions, model_classes(gt, predictions), gt.source)
     write_predictions(predictions, out)
     return predictions
 
 
-def with_classes(predictions: Predictions, gt: GroundTruth) -> Predictions:
-    """Predictions that name their classes and their kind of class vector."""
-    classes, probs = model_classes(gt, predictions), predictions.probs
-    class_index(predictions, classes, gt.source)
+def with_classes(predictions: Predictions, classes: Classes, owner: str) -> Predictions:
+    """Predictions that name their classes, which are `owner`'s, and their kind of class vector."""
+    probs = predictions.probs
+    class_index(predictions, classes, owner)
     activation = (
         None if probs is None else "softmax" if probs.shape[1] > len(classes) else "sigmoid"
     )

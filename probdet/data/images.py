@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from probdet.data.ground_truth import GroundTruth
+from probdet.data.ground_truth import Images
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike
 from probdet.progress import progress
@@ -83,20 +83,22 @@ def list_images(folder: Path) -> list[Path]:
     return sorted(visible)
 
 
-def image_folder(gt: GroundTruth, given: PathLike | None = None, option: str = "--images") -> Path:
-    """The folder that holds the images of `gt`: the given one, or the nearest that has them."""
-    samples = gt.images.file_name[:: max(1, len(gt.images) // 50)].tolist()
-    for ring in [[Path(given)]] if given else _surroundings(Path(gt.source).resolve()):
+def image_folder(
+    images: Images, listed_in: str, given: PathLike | None = None, option: str = "--images"
+) -> Path:
+    """The folder that holds `images`: the given one, or the nearest to the file that lists them."""
+    samples = images.file_name[:: max(1, len(images) // 50)].tolist()
+    for ring in [[Path(given)]] if given else _surroundings(Path(listed_in).resolve()):
         found = [f for f in ring if not samples or any(os.path.isfile(f / n) for n in samples)]
         if len(found) > 1:
             raise InputError(
-                f"{gt.source}: {first_few(map(str, found))} each hold files named as its images. "
+                f"{listed_in}: {first_few(map(str, found))} each hold files named as its images. "
                 f"Give the right folder with {option}."
             )
         if found:
             return found[0]
     raise InputError(
-        f"{gt.source}: its images ({first_few(samples, 2)}) are not "
+        f"{listed_in}: its images ({first_few(samples, 2)}) are not "
         f"{f'in {given}' if given else 'near it'}. Give their folder with {option}."
     )
 
@@ -108,9 +110,9 @@ def _surroundings(source: Path) -> Iterator[list[Path]]:
         yield sorted({sub.resolve() for sub in (*root.glob("*/"), *root.glob("images/*/"))})
 
 
-def with_image_sizes(gt: GroundTruth, folder: Path, wanted: np.ndarray) -> GroundTruth:
-    """Fill in unknown sizes from the files, for the images where the mask `wanted` is true."""
-    width, height = gt.images.width.copy(), gt.images.height.copy()
+def measured(images: Images, folder: Path, wanted: np.ndarray) -> Images:
+    """With unknown sizes filled in from the files, where the mask `wanted` is true."""
+    width, height = images.width.copy(), images.height.copy()
     for row in progress(np.flatnonzero(wanted & (width * height == 0)), "Measuring", unit="image"):
-        width[row], height[row] = image_size(folder / gt.images.file_name[row])
-    return gt.with_sizes(width, height)
+        width[row], height[row] = image_size(folder / images.file_name[row])
+    return images.replace(width=width, height=height)

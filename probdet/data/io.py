@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from probdet.data import coco, open_images, voc
+from probdet.data import coco, voc
 from probdet.data.ground_truth import GroundTruth
 from probdet.data.predictions import Predictions
 from probdet.errors import InputError, first_few
@@ -14,6 +14,7 @@ from probdet.files import PathLike, atomic_path
 from probdet.progress import progress
 
 _PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
+_BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
 _VALUES_PER_PART = 1 << 21  # about 10 MB, however long the class vectors are
 
 
@@ -38,6 +39,8 @@ def read_ground_truth(
     if path.is_dir():
         path = _box_file(path) or path
     if path.suffix.lower() in (".csv", ".tsv"):
+        from probdet.data import open_images  # its CSV reader is slow to import
+
         return open_images.read(path, **open_images_files)
     if path.is_dir() or path.suffix.lower() in (".txt", ".xml"):
         return voc.read(path)
@@ -45,7 +48,7 @@ def read_ground_truth(
 
 
 def _box_file(folder: Path) -> Path | None:
-    found = [f for f in folder.iterdir() if re.fullmatch(open_images.BOX_FILES, f.name.lower())]
+    found = [f for f in folder.iterdir() if re.fullmatch(_BOX_FILES, f.name.lower())]
     if len(found) > 1:
         raise InputError(f"{folder} holds {first_few(f.name for f in found)}; give one of them.")
     return found[0] if found else None

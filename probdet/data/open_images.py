@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from probdet.data.boxes import area
+from probdet.data.csv_file import read_rows
 from probdet.data.ground_truth import Classes, GroundTruth, Images, VerifiedLabels
 from probdet.data.json_file import read_json
-from probdet.data.text import Rows, read_rows, read_text
 from probdet.errors import InputError, first_few
-from probdet.files import PathLike
+from probdet.files import PathLike, read_text
 
 _CORNERS = ("XMin", "YMin", "XMax", "YMax")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)")
@@ -22,7 +22,6 @@ _COMPANIONS = {
     "class-names": r".*class.*desc.*\.csv|classes\.csv",
     "hierarchy": r".*hierarchy.*\.json",
 }
-BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
 
 
 class _Node(msgspec.Struct, rename="pascal"):
@@ -93,12 +92,6 @@ def _companion(boxes: Path, kind: str) -> Path | None:
     return found[0] if found else None
 
 
-def _flags(rows: Rows, name: str, allowed: tuple[int, ...], mend: str) -> np.ndarray:
-    values = rows.numbers(name)
-    rows.refuse(~np.isin(values, allowed), name, mend)
-    return values == 1
-
-
 def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[np.ndarray]:
     parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 4)), np.zeros(0, bool))]
     for rows in read_rows(path, ("ImageID", "LabelName", *_CORNERS), ["IsGroupOf"]):
@@ -108,20 +101,20 @@ def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[n
         for axis in (0, 1):
             negative = corners[axis + 2] < corners[axis]
             rows.refuse(negative, _CORNERS[axis + 2], f"it is below {_CORNERS[axis]}.")
-        group = np.zeros(len(corners[0]), bool)
-        if "IsGroupOf" in rows:
-            group = _flags(rows, "IsGroupOf", (-1, 0, 1), "it must be 1, 0 or -1 (unknown).")
+        group = np.nan_to_num(rows.numbers("IsGroupOf", blank=True))
+        rows.refuse(~np.isin(group, (-1, 0, 1)), "IsGroupOf", "it must be 1, 0 or -1 (unknown).")
         image, label = rows.codes("ImageID", images), rows.codes("LabelName", labels)
-        parts.append((image, label, np.stack(corners, 1), group))
+        parts.append((image, label, np.stack(corners, 1), group == 1))
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
 def _labels(path: Path | None, images: dict[str, int], labels: dict[str, int]) -> VerifiedLabels:
     parts = [VerifiedLabels(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))]
     for rows in read_rows(path, ("ImageID", "LabelName", "Confidence")) if path else ():
-        present = _flags(rows, "Confidence", (0, 1), "use the human-verified labels, 1 or 0.")
+        present = rows.numbers("Confidence")
+        rows.refuse(~np.isin(present, (0, 1)), "Confidence", "use the verified labels, 1 or 0.")
         image, label = rows.codes("ImageID", images), rows.codes("LabelName", labels)
-        parts.append(VerifiedLabels(image, label, present))
+        parts.append(VerifiedLabels(image, label, present == 1))
     return VerifiedLabels.concatenate(parts)
 
 

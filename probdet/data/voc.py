@@ -8,8 +8,8 @@ import numpy as np
 
 from probdet.data.boxes import area
 from probdet.data.ground_truth import Classes, GroundTruth, Images
-from probdet.data.text import read_text
 from probdet.errors import InputError, first_few
+from probdet.files import read_text
 from probdet.progress import progress
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -13,8 +13,8 @@ from detectron2.utils import comm
 from probdet.data import Classes, GroundTruth, Images, read_ground_truth, scenes
 from probdet.data.boxes import area
 from probdet.data.images import image_folder
+from probdet.data.sources import Source
 from probdet.errors import InputError
-from probdet.inference.sources import Source
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
     for index, name in enumerate(names):
         gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR))
         folder = folders[index % len(folders)] or folder
-        datasets.append(Dataset(Path(name).stem, gt, image_folder(gt, folder, option)))
+        datasets.append(
+            Dataset(Path(name).stem, gt, image_folder(gt.images, gt.source, folder, option))
+        )
     return datasets
 
 

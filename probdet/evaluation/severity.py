@@ -42,11 +42,15 @@ class Sweep:
             "reports": [report.to_dict() for report in self.reports.values()],
         }
 
-    def __repr__(self) -> str:
+    @property
+    def caption(self) -> str:
         clean = self.reports[0]
-        caption = (
+        return (
             f"{self.kind or 'All 15 corruptions in rotation'} on {clean.images} images, at score "
             f"threshold {number(clean.score_threshold)}. Class NLL is of true positives; box "
             "scores are of all detections on an object."
         )
-        return "\n".join([table(*self.rows()), caption, *(f"Note: {note}" for note in clean.notes)])
+
+    def __repr__(self) -> str:
+        notes = (f"Note: {note}" for note in self.reports[0].notes)
+        return "\n".join([table(*self.rows()), self.caption, *notes])

@@ -23,6 +23,9 @@ LABELS = {
     "missed_share": "share missed",
 }
 PARTITION_COLUMNS = tuple(LABELS)[:7]
+PARTITION_CAPTION = (
+    "Counts are at IoU 0.5. Scores average over IoU 0.5 to 0.95 and classes; lower is better."
+)
 
 
 def number(value: object) -> str:
@@ -80,8 +83,7 @@ def report_table(report: dict[str, Any]) -> str:
         f"{report['images']} images, {report['protocol']} protocol, score threshold "
         f"{number(report['score_threshold'])} ({report['score_threshold_origin']})",
         _one_row("Precision", ap),
-        table(*partition_rows(report))
-        + "\nCounts are at IoU 0.5. Scores average over IoU 0.5 to 0.95 and classes; lower is better.",
+        table(*partition_rows(report)) + f"\n{PARTITION_CAPTION}",
         _one_row("Matched", report["matched"]) + f"\nAll detections on an object; {regions}.",
         _one_row("Calibration", report["calibration"]),
         *(_one_row(name, section) for name, section in report["further"].items()),

@@ -34,7 +34,7 @@ def cholesky(covariance: np.ndarray, jitter: np.ndarray | float = 0.0) -> np.nda
 
 
 def covariance_of(factor: Array) -> Array:
-    return factor @ factor.mT
+    return factor @ factor.swapaxes(-1, -2)
 
 
 def mahalanobis_squared(residual: Array, factor: Array) -> Array:

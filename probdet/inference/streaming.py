@@ -19,11 +19,11 @@ from probdet.data.columns import Id
 from probdet.data.corruptions import Corruption
 from probdet.data.images import read_image
 from probdet.data.io import prediction_format
+from probdet.data.sources import Source
 from probdet.errors import InputError
 from probdet.files import PathLike
 from probdet.inference.outputs import gathered
 from probdet.inference.predictor import Predictor, Prepared
-from probdet.inference.sources import Source
 from probdet.progress import progress
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from typing import Any
 
 from probdet.data import GroundTruth
 from probdet.data.corruptions import Corruption
+from probdet.data.sources import Source
 from probdet.evaluation import evaluate
 from probdet.evaluation.severity import Sweep
 from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
-from probdet.inference.sources import Source
 from probdet.inference.streaming import predict_to_file
 
 

@@ -3,22 +3,27 @@
 Shapes: B images, R boxes, K classes, C channels.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.layers import shapes_to_tensor
 from detectron2.structures import ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from probdet.data.predictions import Activation
 from probdet.gaussian import LOSSES, covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.coders import Coder
 from probdet.modeling.gaussian_head import GaussianHead
+from probdet.modeling.hardness import HardnessHead
 from probdet.modeling.logit_variance import marginal_logits
 from probdet.modeling.precision import full_precision
+from probdet.retrieval.loss import EmbeddingHead
 
 Inputs = list[dict[str, Any]]  # Detectron2's: image, height, width and, in training, instances
 
@@ -32,8 +37,33 @@ class Proposed(NamedTuple):
     coded: CodedBoxes
 
 
+class Matched(NamedTuple):
+    """The boxes that training has assigned to objects.
+
+    Attributes:
+        target: (R, 4) the objects, in the coder's units.
+        label, logits: (R,) their classes, and the boxes' class logits.
+        box_weight, class_weight: what each box's ordinary losses were multiplied by.
+    """
+
+    coded: CodedBoxes
+    target: Tensor
+    label: Tensor
+    logits: Tensor
+    box_weight: float | Tensor
+    class_weight: float | Tensor
+
+
+class Trained(NamedTuple):
+    """A training pass: the ordinary losses, and what the added heads learn from on request."""
+
+    losses: dict[str, Tensor]
+    matched: Callable[[], Matched]
+    proposed: Callable[[], list[Proposed]]
+
+
 class GaussianDetector(nn.Module):
-    """A detector implements `encode`, `propose`, `training_losses` and `dropout_scope`."""
+    """A detector implements `encode`, `propose`, `training_pass` and `dropout_scope`."""
 
     activation: ClassVar[Activation]
     clips_candidates: ClassVar[bool] = False
@@ -42,6 +72,7 @@ class GaussianDetector(nn.Module):
     coder: Coder
     nms_threshold: float | None
     max_detections: int
+    num_classes: int
     preprocess_image: Any
     device: torch.device
 
@@ -52,7 +83,7 @@ class GaussianDetector(nn.Module):
     def propose(self, encoded: Any) -> list[Proposed]:
         raise NotImplementedError
 
-    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
         raise NotImplementedError
 
     @property
@@ -65,7 +96,13 @@ class GaussianDetector(nn.Module):
     ) -> None:
         """Add what `options`, the config's PROBDET node, asks for. See `GaussianHead`."""
         self.options = options
-        self.gaussian_head = None
+        self.gaussian_head, self.hardness_head, self.embedding_head = None, None, None
+        if options.HARDNESS:
+            self.hardness_head = HardnessHead(sum(channels), options.HEAD.HIDDEN)
+        if options.EMBEDDING.DIM:
+            self.embedding_head = EmbeddingHead(
+                sum(channels), options.EMBEDDING.DIM, self.num_classes
+            )
         if options.LOSS != "none":
             full, head = options.COVARIANCE == "full", options.HEAD
             self.gaussian_head = GaussianHead(
@@ -76,7 +113,7 @@ class GaussianDetector(nn.Module):
         images = self.preprocess_image(batched_inputs)
         if self.training:
             targets = [item["instances"].to(self.device) for item in batched_inputs]
-            return self.training_losses(images, targets)
+            return self._losses(self.training_pass(images, targets), targets)
         shapes = [
             (item.get("height", height), item.get("width", width))
             for item, (height, width) in zip(batched_inputs, images.image_sizes, strict=True)
@@ -92,16 +129,25 @@ class GaussianDetector(nn.Module):
         """`sizes` is (B, 2), the (width, height) of each original image."""
         found = []
         for index, proposed in enumerate(self.propose(encoded)):
-            input_size = torch.as_tensor(images.image_sizes[index], device=sizes.device).flip(0)
+            input_size = size_tensor(images.image_sizes[index], sizes.device)
             found.append(self._finish(proposed, sizes[index], sizes[index] / input_size))
         return found
 
     def _finish(self, proposed: Proposed, size: Tensor, scale: Tensor) -> Candidates:
         # Scaling the references takes means and covariances to the original image together.
         coded = replace(proposed.coded, reference=proposed.coded.reference * scale.repeat(2))
-        found = Candidates(*proposed[:3], *self.gaussians(coded), coded, {})
+        found = Candidates(*proposed[:3], *self.gaussians(coded), coded, self._extras(proposed))
         found = found[found.mean.isfinite().all(1).nonzero()[:, 0]]
         return found.clipped(size) if self.clips_candidates else found
+
+    def _extras(self, proposed: Proposed) -> dict[str, Tensor]:
+        features, extras = proposed.coded.features, {}
+        with full_precision(features):
+            if self.hardness_head is not None:
+                extras["hardness"] = self.hardness_head(features, proposed.score).sigmoid()
+            if self.embedding_head is not None:
+                extras["embedding"] = self.embedding_head(features)
+        return extras
 
     def gaussians(self, coded: CodedBoxes) -> tuple[Tensor, Tensor | None]:
         """The corners' mean and covariance, in the pixels of the references."""
@@ -129,23 +175,56 @@ class GaussianDetector(nn.Module):
     def with_logit_noise(self, logits: Tensor, raw_sigma: Tensor) -> Tensor:
         return marginal_logits(logits.float(), raw_sigma.float(), self.activation, self.training)
 
-    def box_losses(
-        self, ordinary: Tensor, matched: CodedBoxes, target: Tensor, weight: float | Tensor
-    ) -> dict[str, Tensor]:
-        """The ordinary box loss, giving way to the Gaussian one as training goes on.
+    def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
+        """(R,) the ordinary class loss of matched boxes."""
+        return cross_entropy(logits, label, reduction="none")
 
-        Args:
-            target: (R, 4), the true boxes of `matched` in the coder's units.
-            weight: what the ordinary loss's sum over boxes was multiplied by.
-        """
-        assert self.gaussian_head is not None
-        share = annealed_share(get_event_storage().iter, self.options.ANNEAL_ITERS)
-        with full_precision(target):
-            loss = LOSSES[self.options.LOSS](matched.code, self.gaussian_head(matched), target)
+    def _losses(self, trained: Trained, targets: list[Instances]) -> dict[str, Tensor]:
+        losses, options = trained.losses, self.options
+        if not (self.gaussian_head or self.hardness_head or self.embedding_head):
+            return losses
+        with full_precision(losses["loss_cls"]):
+            matched = trained.matched()
+            coded = matched.coded
+            if self.gaussian_head is not None:  # the ordinary box loss gives way to this one
+                share = annealed_share(get_event_storage().iter, options.ANNEAL_ITERS)
+                loss = LOSSES[options.LOSS](coded.code, self.gaussian_head(coded), matched.target)
+                losses["loss_box_reg"] = (1 - share) * losses["loss_box_reg"]
+                losses["loss_gaussian"] = share * matched.box_weight * loss.sum()
+            if self.embedding_head is not None:
+                settings = options.EMBEDDING.WEIGHT, options.EMBEDDING.MARGIN
+                losses["loss_embedding"] = self.embedding_head.loss(
+                    coded.features, matched.label, *settings
+                )
+            if self.hardness_head is not None:
+                losses |= self._hardness_losses(self.hardness_head, trained, matched, targets)
+        return losses
+
+    def _hardness_losses(
+        self, head: HardnessHead, trained: Trained, matched: Matched, targets: list[Instances]
+    ) -> dict[str, Tensor]:
+        with torch.no_grad():
+            sizes = (size_tensor(target.image_size, self.device) for target in targets)
+            found = [
+                self.detections(self._finish(proposed, size, torch.ones_like(size)), size)
+                for proposed, size in zip(trained.proposed(), sizes, strict=True)
+            ]
+            probs = (
+                matched.logits.sigmoid()
+                if self.activation == "sigmoid"
+                else matched.logits.softmax(1)
+            )
+            weights = head.weights(matched.coded.features, probs[:, : self.num_classes].amax(1))
+        change = (weights - 1) @ self.class_losses(matched.logits, matched.label)
         return {
-            "loss_box_reg": (1 - share) * ordinary,
-            "loss_gaussian": share * weight * loss.sum(),
+            "loss_cls": trained.losses["loss_cls"] + matched.class_weight * change,
+            "loss_hardness": head.loss(found, targets),
         }
+
+
+def size_tensor(shape: Sequence[Any], device: torch.device) -> Tensor:
+    """(width, height) from Detectron2's (height, width), in a way that tracing can follow."""
+    return shapes_to_tensor([shape[1], shape[0]], device).float()
 
 
 def annealed_share(iteration: int, period: int) -> float:

@@ -1,6 +1,6 @@
 """Faster R-CNN with Gaussian boxes. Shapes: P proposals, K classes, C channels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode, configurable
@@ -12,8 +12,16 @@ from probdet.errors import InputError
 from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
-from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
+from probdet.modeling.detector import GaussianDetector, Matched, Proposed, Trained, add_dropout
 from probdet.modeling.precision import full_precision
+
+
+class _Outputs(NamedTuple):
+    boxes: Tensor  # (P, 4), the proposals
+    pooled: Tensor  # (P, channels of a map, S, S)
+    features: Tensor  # (P, C)
+    logits: Tensor  # (P, K + 1)
+    deltas: Tensor  # (P, 4K) or (P, 4)
 
 
 @META_ARCH_REGISTRY.register()
@@ -29,6 +37,7 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         output = self.roi_heads.box_predictor
         self.coder = DeltaCoder(output.box2box_transform.weights)
         self.nms_threshold, self.max_detections = output.test_nms_thresh, output.test_topk_per_image
+        self.num_classes = output.num_classes
         self.boxes_per_proposal = output.bbox_pred.out_features // 4
         channels = output.bbox_pred.in_features
         add_dropout(self.roi_heads.box_head, options.DROPOUT)
@@ -62,60 +71,59 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         with full_precision(maps[0]):
             return self.roi_heads.box_pooler(maps, [p.proposal_boxes for p in proposals])
 
-    def _outputs(self, pooled: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Features (P, C), logits (P, K + 1) and deltas (P, 4K) or (P, 4)."""
+    def _outputs(self, pooled: Tensor, proposals: list[Instances]) -> _Outputs:
         features = self.roi_heads.box_head(pooled).flatten(1).float()
         with full_precision(features):
             logits, deltas = self.roi_heads.box_predictor(features)
             if self.logit_sigma is not None:
                 logits = self.with_logit_noise(logits, self.logit_sigma(features))
-        return features, logits, deltas
+        boxes = torch.cat([image.proposal_boxes.tensor for image in proposals])
+        return _Outputs(boxes, pooled, features, logits, deltas)
 
-    def _coded(
-        self,
-        pooled: Tensor,
-        features: Tensor,
-        deltas: Tensor,
-        boxes: Tensor,
-        row: Tensor,
-        label: Tensor,
-    ) -> CodedBoxes:
+    def _coded(self, outputs: _Outputs, row: Tensor, label: Tensor) -> CodedBoxes:
         slot = label if self.boxes_per_proposal > 1 else torch.zeros_like(label)
-        box = deltas.view(-1, self.boxes_per_proposal, 4)[row, slot], boxes[row]
-        at_edges = edges.pooled_edges(pooled)[row]
-        return CodedBoxes(edges.head_features(features[row], at_edges, *box), slot, *box)
+        box = outputs.deltas.view(-1, self.boxes_per_proposal, 4)[row, slot], outputs.boxes[row]
+        with full_precision(outputs.pooled):
+            at_edges = edges.pooled_edges(outputs.pooled)[row]
+        return CodedBoxes(edges.head_features(outputs.features[row], at_edges, *box), slot, *box)
 
     def propose(self, encoded: tuple[Tensor, list[Instances]]) -> list[Proposed]:
-        pooled, proposals = encoded
-        outputs = pooled, *self._outputs(pooled)
-        found, start = [], 0
-        for boxes in (image.proposal_boxes.tensor for image in proposals):
-            own, features, logits, deltas = (x[start : start + boxes.shape[0]] for x in outputs)
-            start += boxes.shape[0]
-            probs = logits.softmax(1)
+        return self._proposed(self._outputs(*encoded), encoded[1])
+
+    def _proposed(self, outputs: _Outputs, proposals: list[Instances]) -> list[Proposed]:
+        found, end = [], 0
+        for image in proposals:
+            start, end = end, end + image.proposal_boxes.tensor.shape[0]
+            own = _Outputs(*(column[start:end] for column in outputs))
+            probs = own.logits.softmax(1)
             threshold = self.roi_heads.box_predictor.test_score_thresh
             row, label = (probs[:, :-1] > threshold).nonzero().unbind(1)
-            coded = self._coded(own, features, deltas, boxes, row, label)
-            found.append(Proposed(label, probs[row, label], probs[row], coded))
+            found.append(
+                Proposed(label, probs[row, label], probs[row], self._coded(own, row, label))
+            )
         return found
 
-    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
         pyramid = self.backbone(images.tensor)
         proposals, losses = self.proposal_generator(images, pyramid, targets)
         proposals = self.roi_heads.label_and_sample_proposals(proposals, targets)
-        pooled = self._pool(pyramid, proposals)
-        features, logits, deltas = self._outputs(pooled)
-        output = self.roi_heads.box_predictor
-        losses |= output.losses((logits, deltas), proposals)
-        if self.gaussian_head is None:
-            return losses
+        outputs = self._outputs(self._pool(pyramid, proposals), proposals)
+        losses |= self.roi_heads.box_predictor.losses((outputs.logits, outputs.deltas), proposals)
+        return Trained(
+            losses,
+            lambda: self._matched(outputs, proposals),
+            lambda: self._proposed(outputs, proposals),
+        )
 
-        label = torch.cat([p.gt_classes for p in proposals])
-        boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])
+    def _matched(self, outputs: _Outputs, proposals: list[Instances]) -> Matched:
+        predictor, label = (
+            self.roi_heads.box_predictor,
+            torch.cat([p.gt_classes for p in proposals]),
+        )
         # An image without objects has no `gt_boxes`, and no foreground rows either.
         true_boxes = torch.cat([getattr(p, "gt_boxes", p.proposal_boxes).tensor for p in proposals])
-        row = (label < output.num_classes).nonzero()[:, 0]
-        matched = self._coded(pooled, features, deltas, boxes, row, label[row])
-        target = output.box2box_transform.get_deltas(matched.reference, true_boxes[row])
-        weight = output.loss_weight.get("loss_box_reg", 1.0) / max(len(label), 1)
-        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
+        row, weight = (label < self.num_classes).nonzero()[:, 0], 1 / max(len(label), 1)
+        coded = self._coded(outputs, row, label[row])
+        target = predictor.box2box_transform.get_deltas(coded.reference, true_boxes[row])
+        box_weight = weight * predictor.loss_weight.get("loss_box_reg", 1.0)
+        return Matched(coded, target, label[row], outputs.logits[row], box_weight, weight)

@@ -9,11 +9,12 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
 from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
+from torchvision.ops import sigmoid_focal_loss
 
 from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
-from probdet.modeling.detector import GaussianDetector, Proposed, add_dropout
+from probdet.modeling.detector import GaussianDetector, Matched, Proposed, Trained, add_dropout
 from probdet.modeling.precision import full_precision
 
 
@@ -121,7 +122,7 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
             self._coded(level, torch.full_like(row, image), anchor[row]),
         )
 
-    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
         levels = self._levels(self.encode(images))
         anchors = [Boxes(level.anchors) for level in levels]
         logits, deltas = (
@@ -131,19 +132,31 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         with full_precision(images.tensor):
             labels, boxes = self.label_anchors(anchors, targets)
             losses = self.losses(anchors, logits, labels, deltas, boxes)
-        if self.gaussian_head is None:
-            return losses
+        return Trained(
+            losses,
+            lambda: self._matched(levels, labels, boxes),
+            lambda: [self._propose_image(levels, image) for image in range(len(targets))],
+        )
 
-        parts, true_boxes = [], []
-        by_level = (torch.stack(x).split(list(map(len, anchors)), 1) for x in (labels, boxes))
+    def _matched(self, levels: list[_Level], labels: list[Tensor], boxes: list[Tensor]) -> Matched:
+        parts, counts = [], [len(level.anchors) for level in levels]
+        by_level = (torch.stack(x).split(counts, 1) for x in (labels, boxes))
         for level, label, box in zip(levels, *by_level, strict=True):
-            image, anchor = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
-            parts.append(self._coded(level, image, anchor))
-            true_boxes.append(box[image, anchor])
-        matched = CodedBoxes.concatenate(parts)
-        target = self.box2box_transform.get_deltas(matched.reference, torch.cat(true_boxes))
-        weight = 1 / self.loss_normalizer
-        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
+            at = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
+            parts.append((self._coded(level, *at), box[at], label[at], level.logits[at].float()))
+        pieces, *columns = zip(*parts, strict=True)
+        coded, (box, label, logits) = CodedBoxes.concatenate(pieces), map(torch.cat, columns)
+        target, weight = (
+            self.box2box_transform.get_deltas(coded.reference, box),
+            1 / self.loss_normalizer,
+        )
+        return Matched(coded, target, label, logits, weight, weight)
+
+    def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
+        wanted = torch.zeros_like(logits).scatter(1, label[:, None], 1)
+        return sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma).sum(
+            1
+        )
 
 
 def _rows(maps: Tensor, width: int) -> Tensor:

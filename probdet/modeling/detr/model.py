@@ -9,16 +9,22 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import ImageList, Instances
-from detectron2.utils import comm
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, interpolate
-from torchvision.ops import MLP, box_convert, generalized_box_iou_loss
+from torch.nn.functional import interpolate
+from torchvision.ops import MLP, box_convert
 
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import RelativeCoder
-from probdet.modeling.detector import GaussianDetector, Inputs, Proposed
+from probdet.modeling.detector import (
+    GaussianDetector,
+    Inputs,
+    Matched,
+    Proposed,
+    Trained,
+    size_tensor,
+)
 from probdet.modeling.detr import context
-from probdet.modeling.detr.matcher import HungarianMatcher, centre_form
+from probdet.modeling.detr.loss import SetLoss
 from probdet.modeling.detr.transformer import (
     Decoder,
     DecoderLayer,
@@ -59,7 +65,7 @@ class GaussianDETR(GaussianDetector):
         super().__init__()
         self.backbone, self.detr = backbone, detr
         self.coder, self.nms_threshold, self.max_detections = RelativeCoder(), None, max_detections
-        self.matcher = HungarianMatcher(detr.L1_WEIGHT, detr.GIOU_WEIGHT)
+        self.num_classes, self.criterion = detr.NUM_CLASSES, SetLoss(detr)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
 
@@ -111,7 +117,10 @@ class GaussianDETR(GaussianDetector):
             for mask, (height, width) in zip(inside, images.image_sizes, strict=True):
                 mask[:, :height, :width] = 1
             valid = interpolate(inside, maps.shape[-2:])[:, 0] > 0
-        cells, position = maps.flatten(2).mT.float(), sine_positions(valid, self.detr.HIDDEN_DIM)
+        cells, position = (
+            maps.flatten(2).transpose(1, 2).float(),
+            sine_positions(valid, self.detr.HIDDEN_DIM),
+        )
         return self.encoder(cells, position, valid.flatten(1) if padded else None), images
 
     def _decode(self, memory: Memory) -> _Outputs:
@@ -128,14 +137,16 @@ class GaussianDETR(GaussianDetector):
         states, boxes = outputs.states[-1, image], outputs.boxes[-1, image]
         with full_precision(states):
             seen = context.query_context(boxes, outputs.logits[-1, image].softmax(-1))
-        size = torch.as_tensor(shape, device=self.device).flip(0).float()
+        size = size_tensor(shape, self.device)
         frame = torch.cat([0 * size, size]).expand_as(boxes)
         slot = torch.zeros_like(states[:, 0], dtype=torch.int64)
         return CodedBoxes(torch.cat([states, seen], 1), slot, boxes, frame)
 
     def propose(self, encoded: tuple[Memory, ImageList]) -> list[Proposed]:
-        memory, images = encoded
-        outputs, found = self._decode(memory), []
+        return self._proposed(self._decode(encoded[0]), encoded[1])
+
+    def _proposed(self, outputs: _Outputs, images: ImageList) -> list[Proposed]:
+        found = []
         for image, shape in enumerate(images.image_sizes):
             probs = outputs.logits[-1, image].softmax(-1)
             score, label = probs[:, :-1].max(1)
@@ -144,55 +155,17 @@ class GaussianDETR(GaussianDetector):
             found.append(Proposed(label[row], score[row], probs[row], coded))
         return found
 
-    def training_losses(self, images: ImageList, targets: list[Instances]) -> dict[str, Tensor]:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
         outputs = self._decode(self.encode(images)[0])
-        labels = [target.gt_classes for target in targets]
-        frames = (outputs.boxes.new_tensor(t.image_size[::-1] * 2) for t in targets)
-        boxes = [t.gt_boxes.tensor / frame for t, frame in zip(targets, frames, strict=True)]
-        per_box = 1 / _mean_over_processes(sum(map(len, labels)), self.device).clamp(min=1)
-
         with full_precision(outputs.boxes):
-            layers = list(zip(outputs.logits, outputs.boxes, strict=True))
-            layers = layers if self.detr.DEEP_SUPERVISION else layers[-1:]
-            scored = [self._set_losses(*layer, labels, boxes, per_box) for layer in layers]
-        losses, rows, target = scored.pop()
-        if scored:
-            losses["loss_aux"] = sum(sum(earlier[0].values()) for earlier in scored)
-        if self.gaussian_head is None:
-            return losses
-        coded = [self._coded(outputs, i, shape) for i, shape in enumerate(images.image_sizes)]
-        matched, weight = CodedBoxes.concatenate(coded)[rows], self.detr.L1_WEIGHT * per_box
-        return losses | self.box_losses(losses["loss_box_reg"], matched, target, weight)
+            losses, pairs = self.criterion(outputs.logits, outputs.boxes, targets)
 
-    def _set_losses(
-        self,
-        logits: Tensor,
-        boxes: Tensor,
-        labels: list[Tensor],
-        true: list[Tensor],
-        per_box: Tensor,
-    ) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """One layer's losses, its matched rows among the B * Q, and their true boxes."""
-        pairs = [self.matcher(*image) for image in zip(logits, boxes, labels, true, strict=True)]
-        rows = torch.cat([query + i * logits.shape[1] for i, (query, _) in enumerate(pairs)])
-        target = torch.cat([box[index] for box, (_, index) in zip(true, pairs, strict=True)])
-        wanted = torch.full_like(logits[..., 0], self.detr.NUM_CLASSES, dtype=torch.int64).flatten()
-        wanted[rows] = torch.cat([y[index] for y, (_, index) in zip(labels, pairs, strict=True)])
-        class_weight = logits.new_tensor([1] * self.detr.NUM_CLASSES + [self.detr.NO_OBJECT_WEIGHT])
+        def matched() -> Matched:
+            coded = [self._coded(outputs, i, shape) for i, shape in enumerate(images.image_sizes)]
+            logits = outputs.logits[-1].flatten(0, 1)[pairs.rows]
+            chosen = CodedBoxes.concatenate(coded)[pairs.rows]
+            return Matched(
+                chosen, pairs.boxes, pairs.labels, logits, pairs.box_weight, pairs.class_weight
+            )
 
-        found = boxes.flatten(0, 1)[rows]
-        l1 = (centre_form(found) - centre_form(target)).abs().sum()
-        giou = generalized_box_iou_loss(found, target, "sum")
-        losses = {
-            "loss_cls": cross_entropy(logits.flatten(0, 1), wanted, class_weight),
-            "loss_box_reg": self.detr.L1_WEIGHT * per_box * l1,
-            "loss_giou": self.detr.GIOU_WEIGHT * per_box * giou,
-        }
-        return losses, rows, target
-
-
-def _mean_over_processes(count: int, device: torch.device) -> Tensor:
-    total = torch.tensor(float(count), device=device)
-    if comm.get_world_size() > 1:
-        torch.distributed.all_reduce(total)
-    return total / comm.get_world_size()
+        return Trained(losses, matched, lambda: self._proposed(outputs, images))

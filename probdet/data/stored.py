@@ -1,4 +1,4 @@
-"""What calibrations and certificates share: a versioned JSON file, tied to one model."""
+"""What calibrations, certificates and embeddings share: a versioned JSON file, tied to one model."""
 
 import hashlib
 from typing import Any, Self
@@ -60,5 +60,5 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
     @classmethod
     def load(cls, path: PathLike) -> Self:
         return cls.from_dict(
-            read_json(existing(path), dict, "a calibration or certificate"), str(path)
+            read_json(existing(path), dict, "a file that probdet fitted"), str(path)
         )

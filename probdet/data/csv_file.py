@@ -1,50 +1,36 @@
-"""Text and CSV files as editors and spreadsheets save them."""
+"""CSV files as spreadsheets save them, read in blocks."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
 
 from probdet.errors import InputError
+from probdet.files import text_encoding
 from probdet.progress import progress
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _TITLE_LINES = 20
 _FLAGS = {"true": "1", "false": "0"}
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))  # reads the byte-order mark of any text
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(_encoding(path))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8.") from None
-
-
 class Rows:
     """Some rows of a CSV file. Columns are looked up by name, whatever its case."""
 
-    def __init__(self, batch: "pa.RecordBatch", path: Path, first: int) -> None:
-        import pyarrow.compute as pc
-
+    def __init__(self, batch: pa.RecordBatch, path: Path, first: int) -> None:
         columns = {name: pc.utf8_trim_whitespace(batch[name]) for name in batch.schema.names}
         lengths = sum(pc.binary_length(column).to_numpy() for column in columns.values())
         filled = np.flatnonzero(lengths)  # spreadsheets leave rows of bare separators
         self._columns = {name: column.take(filled) for name, column in columns.items()}
         self._path, self._numbers = path, first + filled
 
-    def __contains__(self, name: str) -> bool:
-        return _key(name) in self._columns
+    def _column(self, name: str) -> pa.Array:
+        """An optional column that the file lacks is blank."""
+        return self._columns.get(_key(name), pa.repeat("", len(self._numbers)))
 
     def refuse(self, bad: np.ndarray, name: str, problem: str) -> None:
         if bad.any():
@@ -53,26 +39,25 @@ class Rows:
             where = f"{self._path}, data row {self._numbers[row]}"
             raise InputError(f"{where}: {name} is {value!r}; {problem}")
 
-    def codes(self, name: str, seen: dict[str, int]) -> np.ndarray:
+    def codes(self, name: str, seen: dict[str, int], blank: bool = False) -> np.ndarray:
         """Each value's number in `seen`, which grows by the new ones."""
-        encoded = self._columns[_key(name)].dictionary_encode()
+        encoded = self._column(name).dictionary_encode()
         values = encoded.dictionary.to_pylist()
         codes = np.array([seen.setdefault(v, len(seen)) for v in values], np.int32)
         result = codes[encoded.indices.to_numpy()]
-        self.refuse(result == seen.get("", -1), name, "fill it in.")
+        self.refuse((result == seen.get("", -1)) & (not blank), name, "fill it in.")
         return result
 
-    def numbers(self, name: str) -> np.ndarray:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        column = self._columns[_key(name)]
+    def numbers(self, name: str, blank: bool = False) -> np.ndarray:
+        """With `blank`, empty cells are allowed and give NaN."""
+        column = self._column(name)
         try:
             values = column.cast(pa.float64()).to_numpy()
         except pa.ArrowInvalid:
             texts = pc.replace_substring(column, ",", ".").to_pylist()
             values = np.array([_number(text) for text in texts])
-        self.refuse(~np.isfinite(values), name, "it must be a number.")
+        excused = blank and pc.binary_length(column).to_numpy() == 0
+        self.refuse(~(np.isfinite(values) | excused), name, "it must be a number.")
         return values
 
 
@@ -89,10 +74,7 @@ def _key(name: str) -> str:
 
 def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Rows]:
     """Stream the named columns of a CSV file."""
-    import pyarrow as pa
-    from pyarrow import csv
-
-    encoding = _encoding(path)
+    encoding = text_encoding(path)
     skip, delimiter, names = _header(path, encoding, required)
     wanted = [key for key in map(_key, (*required, *optional)) if key in names]
     if repeated := [key for key in wanted if names.count(key) > 1]:
@@ -114,7 +96,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
             ) from None
 
 
-def _skip_if_blank(row: "pa.csv.InvalidRow") -> str:
+def _skip_if_blank(row: csv.InvalidRow) -> str:
     return "error" if row.text.strip(" \t,;\x1a") else "skip"
 
 

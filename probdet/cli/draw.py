@@ -1,0 +1,34 @@
+"""Write images with boxes, and ellipses that show how far each corner may be off.
+
+example:
+  probdet draw predictions.parquet --images images/ --out drawn/
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument(
+        "--gt", help="annotations, if the predictions do not name images and classes"
+    )
+    options.add_score_threshold(parser, "0.5")
+    parser.add_argument("--limit", type=int, metavar="N", help="draw only the first N images")
+    options.add_images(parser)
+    options.add_open_images(parser)
+
+
+def run(args: Namespace) -> int:
+    from probdet.visualization.drawing import draw_all
+
+    gt = options.ground_truth(args) if args.gt else None
+    threshold = 0.5 if args.score_threshold is None else args.score_threshold
+    written, skipped = draw_all(args.predictions, args.out, args.images, gt, threshold, args.limit)
+    print(
+        f"Drew {written} images in {args.out}"
+        + (f"; skipped {skipped} unreadable." if skipped else ".")
+    )
+    return int(skipped > 0)

@@ -1,0 +1,156 @@
+"""Embed objects, search for similar ones, and find wrong labels and novel detections.
+
+examples:
+  probdet embed extract train.json --out labelled.parquet
+  probdet embed extract predictions.parquet --images images/ --out found.parquet
+  probdet embed fit labelled.parquet --out embedding.json
+  probdet embed apply embedding.json found.parquet --out embedded.parquet
+  probdet embed search embedded.parquet --row 17
+  probdet embed audit labelled.parquet
+  probdet embed novel embedded.parquet
+"""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from probdet.cli import options
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from probdet.data import Predictions
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = options.add_actions(parser, _extract, _fit, _apply, _search, _audit, _novel)
+    extract, fit, apply, search, audit, novel = actions
+    extract.add_argument(
+        "source", metavar="SOURCE", help="annotations, predictions or a CSV of views"
+    )
+    extract.add_argument("--gt", help="annotations, for predictions that name no images or classes")
+    options.add_images(extract)
+    options.add_score_threshold(extract, "0.5")
+    options.add_network(extract)
+    apply.add_argument("embedding", metavar="F")
+    for action in actions[1:]:
+        action.add_argument("objects", metavar="OBJECTS", help="from `extract` or `apply`")
+    for action in (extract, fit, apply):
+        action.add_argument("--out", required=True, metavar="F")
+    for action in (search, audit, novel):
+        action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list")
+    for action in (fit, audit):
+        action.add_argument("--seed", type=int, default=0)
+    fit.add_argument("--weight", type=float, help="of the triplet-center loss")
+    fit.add_argument("--margin", type=float)
+    fit.add_argument("--dimensions", type=int)
+    query = search.add_mutually_exclusive_group(required=True)
+    query.add_argument("--row", type=int, help="a row of OBJECTS, counted from 0")
+    query.add_argument("--object-id", help="an object of a table of views")
+    query.add_argument("--image", metavar="FILE", help="a picture of one object")
+    search.add_argument("--embedding", metavar="F", help="with --image: the one applied to OBJECTS")
+    audit.add_argument("--out", metavar="F", help="write OBJECTS with a `suspicion` column")
+
+
+def run(args: Namespace) -> None:
+    inputs = [getattr(args, name, None) for name in ("source", "gt", "objects", "embedding")]
+    options.protect(inputs, getattr(args, "out", None))
+    args.action(args)
+
+
+def _extract(args: Namespace) -> None:
+    """Give each labelled or detected box a feature."""
+    from probdet.data import write_predictions
+    from probdet.data.io import prediction_format
+    from probdet.retrieval.extraction import with_features
+
+    prediction_format(args.out)
+    threshold = 0.5 if args.score_threshold is None else args.score_threshold
+    objects = with_features(args.source, args.images, args.gt, threshold, args.network, args.device)
+    write_predictions(objects, args.out)
+    print(f"Wrote {len(objects)} boxes with features to {args.out}.")
+
+
+def _fit(args: Namespace) -> None:
+    """Learn an embedding by softmax plus the triplet-center loss."""
+    from probdet.data import read_predictions
+    from probdet.retrieval.training import fit_embedding
+
+    given = {name: getattr(args, name) for name in ("weight", "margin", "dimensions", "seed")}
+    embedding = fit_embedding(
+        read_predictions(args.objects), **{k: v for k, v in given.items() if v is not None}
+    )
+    embedding.save(args.out)
+    print(f"Wrote an embedding of {len(embedding.classes)} classes to {args.out}.")
+
+
+def _apply(args: Namespace) -> None:
+    """Add the embedding, and each object's novelty and suspicion."""
+    from probdet.data import read_predictions, write_predictions
+    from probdet.retrieval import Embedding
+
+    objects = Embedding.load(args.embedding).apply(read_predictions(args.objects))
+    write_predictions(objects, args.out)
+    print(f"Wrote {len(objects)} embedded boxes to {args.out}.")
+
+
+def _search(args: Namespace) -> None:
+    """List the objects most like a given one."""
+    from probdet.data import read_predictions
+    from probdet.data.objects import rows_of
+    from probdet.retrieval import Index
+
+    objects = read_predictions(args.objects)
+    index = Index(objects)
+    if args.image:
+        from probdet.retrieval.extraction import query_vector
+
+        found = index.like(query_vector(objects, args.image, args.embedding), args.limit)
+    else:
+        found = index.like_row(
+            args.row if args.object_id is None else rows_of(objects, args.object_id)[0], args.limit
+        )
+    _show(objects, "similarity", *found)
+
+
+def _audit(args: Namespace) -> None:
+    """List the labels that are most likely wrong."""
+    from probdet.data import read_predictions, write_predictions
+    from probdet.retrieval.training import audit_labels
+
+    objects = read_predictions(args.objects)
+    suspicion = audit_labels(objects, args.seed)
+    _show_highest(objects, "suspicion", suspicion, args.limit)
+    if args.out:
+        write_predictions(
+            objects.replace(extras=objects.extras | {"suspicion": suspicion}), args.out
+        )
+
+
+def _novel(args: Namespace) -> None:
+    """List the detections farthest from every known class."""
+    from probdet.data import read_predictions
+    from probdet.data.objects import column
+
+    objects = read_predictions(args.objects)
+    _show_highest(
+        objects, "novelty", column(objects, "novelty", "run `probdet embed apply`"), args.limit
+    )
+
+
+def _show_highest(objects: "Predictions", name: str, values: "np.ndarray", limit: int) -> None:
+    import numpy as np
+
+    from probdet.data.objects import object_index
+
+    rows = np.unique(object_index(objects), return_index=True)[1]
+    rows = rows[np.argsort(-values[rows])][: min(limit, np.isfinite(values[rows]).sum())]
+    _show(objects, name, rows, values[rows])
+
+
+def _show(objects: "Predictions", name: str, rows: "np.ndarray", values: "np.ndarray") -> None:
+    from probdet.evaluation.tables import table
+
+    shown = objects[rows]
+    boxes = (" ".join(f"{x:.0f}" for x in box) for box in shown.mean)
+    cells = zip(rows, shown.image_id, shown.class_name, boxes, values.tolist(), strict=True)
+    print(table(["row", "image", "class", "box", name], cells))

@@ -1,0 +1,23 @@
+"""Write a model as ONNX, with covariances among its outputs.
+
+example:
+  probdet export output/run --out model.onnx
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--out", required=True, metavar="F")
+
+
+def run(args: Namespace) -> None:
+    from probdet.inference.export import export
+    from probdet.inference.predictor import Predictor
+
+    options.protect([args.model], args.out)
+    names = export(Predictor.load(args.model, device="cpu", raw=True), args.out)
+    print(f"Wrote {args.out}: image (H, W, 3) uint8 RGB -> {', '.join(names)}, all uncalibrated.")

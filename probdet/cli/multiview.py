@@ -1,0 +1,77 @@
+"""Recognise objects from several views, and propose where to look next.
+
+VIEWS is a CSV of object_id, image, x1, y1, x2, y2, polar, azimuth and label, of which the first
+two are required; or the result of `probdet embed extract` on one.
+
+examples:
+  probdet multiview fit train_views.csv --out multiview.json
+  probdet multiview fuse multiview.json views.csv --steps 2
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from probdet.cli import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    fit, fuse = options.add_actions(parser, _fit, _fuse)
+    fuse.add_argument("model", metavar="F", help="from `fit`")
+    for action in (fit, fuse):
+        action.add_argument("views", metavar="VIEWS")
+        options.add_images(action)
+    fit.add_argument("--out", required=True, metavar="F")
+    fit.add_argument("--seed", type=int, default=0)
+    options.add_network(fit)
+    fuse.add_argument("--object-id", help="only this object")
+    fuse.add_argument("--weights", default="equal", help="equal (default), lambda or predicted")
+    fuse.add_argument("--plan", default="predicted", help="predicted (default) or lambda")
+    fuse.add_argument("--steps", type=int, default=1, help="how many moves to propose")
+    fuse.add_argument("--json", metavar="F", help="write each belief and path here")
+
+
+def run(args: Namespace) -> None:
+    args.action(args)
+
+
+def _fit(args: Namespace) -> None:
+    """Fit the pair model on labelled views."""
+    from probdet.multiview.training import fit_pair_model
+    from probdet.retrieval.extraction import with_features
+
+    options.protect([args.views], args.out)
+    model = fit_pair_model(
+        with_features(args.views, args.images, None, 0, args.network, args.device), args.seed
+    )
+    model.save(args.out)
+    print(
+        f"Wrote a model of {len(model.classes)} classes and {len(model.poses)} poses to {args.out}."
+    )
+
+
+def _fuse(args: Namespace) -> None:
+    """Give each object's class, and the next poses to see it from."""
+    from probdet.data.objects import rows_of
+    from probdet.evaluation.report import write_json
+    from probdet.evaluation.tables import table
+    from probdet.multiview import PairModel
+    from probdet.multiview.observer import recognise
+    from probdet.retrieval.extraction import with_features
+
+    options.protect([args.model, args.views], args.json)
+    model = PairModel.load(args.model)
+    views = with_features(args.views, args.images, None, 0, model.model or None)
+    views = views if args.object_id is None else views[rows_of(views, args.object_id)]
+    results = recognise(model, views, args.weights, args.plan, args.steps)
+    rows = (
+        [
+            r["object_id"],
+            r["views"],
+            r["class"],
+            max(r["belief"]),
+            " ".join(f"({p:g}, {a:g})" for p, a in r["path"]) or None,
+        ]
+        for r in results
+    )
+    print(table(["object", "views", "class", "probability", "next (polar, azimuth)"], rows))
+    if args.json:
+        write_json(args.json, {"version": 1, "classes": model.classes, "objects": results})

@@ -1,0 +1,101 @@
+"""A detector as one ONNX graph, from pixels to detections with their covariances."""
+
+import io
+import json
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probdet.errors import InputError
+from probdet.files import PathLike, atomic_path
+from probdet.inference.predictor import Member, Predictor
+from probdet.modeling.detector import size_tensor
+
+_OPSET = 17
+
+
+class TensorDetector(nn.Module):
+    """(H, W, 3) uint8 RGB, already resized -> the columns of `names`, in that image's pixels."""
+
+    def __init__(self, member: Member) -> None:
+        super().__init__()
+        self.model, self.bgr = member.model, member.cfg.INPUT.FORMAT == "BGR"
+        self.eval()
+
+    def columns(self, image: Tensor) -> dict[str, Tensor]:
+        pixels = image.permute(2, 0, 1).float()
+        images = self.model.preprocess_image([{"image": pixels.flip(0) if self.bgr else pixels}])
+        size = size_tensor(images.image_sizes[0], image.device)
+        candidates = self.model.candidates(self.model.encode(images), images, size[None])[0]
+        found = self.model.detections(candidates, size)
+        columns = {
+            "boxes": found.mean,
+            "scores": found.score,
+            "labels": found.label,
+            "probs": found.probs,
+        }
+        columns |= {} if found.covariance is None else {"covariances": found.covariance}
+        return columns | found.extras
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.columns(image).values())
+
+
+def export(predictor: Predictor, path: PathLike) -> list[str]:
+    """Write the graph of a predictor on the CPU, and return the names of its outputs.
+
+    Its metadata holds the class names and the size that images should be resized to.
+    """
+    import onnx
+
+    if (
+        len(predictor.members) > 1
+        or predictor.merge != "nms"
+        or predictor.dropout_runs
+        or predictor.steps
+    ):
+        raise InputError("Only a single raw model can be exported; load it with raw=True.")
+    member = predictor.members[0]
+    detector, size = TensorDetector(member), member.cfg.INPUT
+    example = torch.randint(
+        256, (224, 288, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    torch.onnx.register_custom_op_symbolic("aten::expm1", _expm1, _OPSET)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the tracer warns of each shape check in Detectron2
+        names, buffer = list(detector.columns(example)), io.BytesIO()
+        # Detectron2's models are written for tracing; the newer exporter cannot follow them.
+        torch.onnx.export(
+            detector,
+            (example,),
+            buffer,  # type: ignore[arg-type]
+            input_names=["image"],
+            output_names=names,
+            dynamic_axes={
+                "image": {0: "height", 1: "width"},
+                **{n: {0: "detections"} for n in names},
+            },
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    graph = onnx.load_from_string(buffer.getvalue())
+    resize = {
+        "shortest": size.MIN_SIZE_TEST,
+        "longest": size.MAX_SIZE_TEST,
+        "rounding": size.SIZE_ROUNDING,
+    }
+    onnx.helper.set_model_props(
+        graph, {"probdet": json.dumps(predictor.metadata.to_dict()), "resize": json.dumps(resize)}
+    )
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(graph.SerializeToString())
+    return names
+
+
+def _expm1(graph: Any, x: Any) -> Any:
+    """ONNX has no expm1. With t = tanh(x / 2) it is 2t / (1 - t), which is as exact near 0."""
+    one, two = (graph.op("Constant", value_t=torch.tensor(value)) for value in (1.0, 2.0))
+    t = graph.op("Tanh", graph.op("Div", x, two))
+    return graph.op("Div", graph.op("Mul", two, t), graph.op("Sub", one, t))

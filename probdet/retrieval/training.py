@@ -1,0 +1,109 @@
+"""Fitting an embedding on frozen features, and auditing labels with it."""
+
+import numpy as np
+import torch
+
+from probdet.data import Predictions
+from probdet.data.columns import dense_codes, groups
+from probdet.data.objects import class_labels, features_of, object_index
+from probdet.errors import InputError
+from probdet.retrieval.embedding import Embedding, normalised, pooled
+from probdet.retrieval.loss import CenterLoss, EmbeddingHead, triplet_center_loss
+from probdet.retrieval.search import mean_average_precision
+
+WEIGHT, MARGIN, DIMENSIONS = 0.1, 5.0, 128
+
+_BATCH = 128
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 15, 300, 10_000
+_RATE, _DECAY, _DROPOUT = 2e-3, 0.05, 0.2
+_MAX_VIEWS = 4  # pooled for one training example
+_FOLDS = 5
+_CHECKED = 2000
+
+
+def fit_embedding(
+    objects: Predictions,
+    weight: float = WEIGHT,
+    margin: float = MARGIN,
+    dimensions: int = DIMENSIONS,
+    seed: int = 0,
+    metric: CenterLoss = triplet_center_loss,
+) -> Embedding:
+    """Softmax plus `weight` times the triplet-center loss. Refuses a result that has collapsed."""
+    if weight < 0 or margin < 0 or dimensions < 2:
+        raise InputError(
+            "The weight and the margin cannot be negative, nor the dimensions below 2."
+        )
+    embedding = _fit(objects, weight, margin, dimensions, seed, metric)
+    rows = np.random.default_rng(seed).permutation(len(objects))[:_CHECKED]
+    raw, label = features_of(objects)[rows], class_labels(objects)[1][rows]
+    before, after = (
+        mean_average_precision(x, label, object_index(objects)[rows]) for x in (raw, embedding(raw))
+    )
+    if after < before - 0.05 or not np.isfinite(embedding.weight).all():
+        raise InputError(
+            f"The embedding has collapsed: even on its training set, retrieval mAP fell from "
+            f"{before:.2f} to {after:.2f}. Lower --weight from {weight:g}, or raise --dimensions."
+        )
+    return embedding
+
+
+def _fit(
+    objects: Predictions,
+    weight: float,
+    margin: float,
+    dimensions: int,
+    seed: int,
+    metric: CenterLoss,
+) -> Embedding:
+    features, (names, label) = features_of(objects), class_labels(objects)
+    index, rng = object_index(objects), np.random.default_rng(seed)
+    order, count = np.argsort(index, kind="stable"), np.bincount(index)
+    first = np.cumsum(count) - count
+    steps = int(np.clip(_EPOCHS * len(objects) // _BATCH, _MIN_STEPS, _MAX_STEPS))
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        head = EmbeddingHead(features.shape[1], dimensions, len(names))
+        optimizer = torch.optim.AdamW(head.parameters(), _RATE, weight_decay=_DECAY)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
+            chosen = rng.integers(len(count), size=(_BATCH, 1))
+            views = order[
+                first[chosen]
+                + rng.integers(count[chosen], size=(_BATCH, rng.integers(_MAX_VIEWS) + 1))
+            ]
+            inputs = torch.from_numpy(normalised(features[views].max(1)))
+            inputs = torch.nn.functional.dropout(inputs, _DROPOUT)
+            optimizer.zero_grad()
+            head.loss(
+                inputs, torch.from_numpy(label[views[:, 0]]), weight, margin, metric
+            ).backward()
+            optimizer.step()
+            schedule.step()
+    # For distances, a class's mean is a better centre than the loss's, which only has to separate.
+    with torch.no_grad():
+        embedded = head(torch.from_numpy(normalised(pooled(features, index)))).numpy()
+    centers = [embedded[rows].mean(0).tolist() for rows in groups(label[order[first]], len(names))]
+    return Embedding(
+        model=objects.metadata.applied.get("features", ""),
+        classes=names,
+        weight=head.project.weight.tolist(),
+        bias=head.project.bias.tolist(),
+        centers=centers,
+    )
+
+
+def audit_labels(objects: Predictions, seed: int = 0) -> np.ndarray:
+    """(N,) suspicion, from embeddings that saw neither the row's object nor its image.
+
+    Above 0, another class is nearer than its own. NaN where its class has no other example.
+    """
+    class_labels(objects)
+    unit = object_index(objects) if "object_id" in objects.extras else dense_codes(objects.image_id)
+    fold = (np.random.default_rng(seed).permutation(unit.max() + 1) % _FOLDS)[unit]
+    suspicion = np.full(len(objects), np.nan)
+    for own in (fold == index for index in np.unique(fold)):
+        if len(set(objects.category_id[~own].tolist())) > 1:
+            embedding = _fit(objects[~own], WEIGHT, MARGIN, DIMENSIONS, seed, triplet_center_loss)
+            suspicion[own] = embedding.apply(objects[own]).extras["suspicion"]
+    return suspicion

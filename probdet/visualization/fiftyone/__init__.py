@@ -1,0 +1,11 @@
+"""Predictions in FiftyOne. Import this before you first use a dataset: it sees to a database."""
+
+from probdet.visualization.fiftyone.database import connect
+
+connect()
+
+from probdet.visualization.fiftyone.datasets import load  # noqa: E402
+from probdet.visualization.fiftyone.fields import add_predictions, evaluate  # noqa: E402
+from probdet.visualization.fiftyone.reading import read_ground_truth, read_predictions  # noqa: E402
+
+__all__ = ["add_predictions", "evaluate", "load", "read_ground_truth", "read_predictions"]

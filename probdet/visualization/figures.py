@@ -1,0 +1,239 @@
+"""The report's plots, as Matplotlib figures. Each takes a `Report`, or several by name."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from probdet import gaussian
+from probdet.evaluation import Report
+from probdet.evaluation.calibration import equal_mass_bins
+from probdet.evaluation.evaluator import on_object
+from probdet.evaluation.findings import findings
+from probdet.evaluation.matching import PARTITIONS
+from probdet.evaluation.scores import residuals
+from probdet.evaluation.severity import Sweep
+from probdet.evaluation.tables import LABELS
+from probdet.files import PathLike, atomic_path
+from probdet.visualization.regions import COLOURS
+
+if TYPE_CHECKING:
+    from probdet.calibration.risk import RiskReport
+
+Reports = Report | Mapping[str, Report]
+
+_MARKERS = "os^Dv<>P"
+_BINS = 12
+
+
+def save(figure: Figure, path: PathLike) -> None:
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, dpi=150)
+
+
+def _plot(
+    title: str, x: str, y: str, figure: Figure | None = None, place: Any = (1, 1, 1)
+) -> tuple[Figure, Axes]:
+    figure = figure or Figure((4.8, 3.7), layout="constrained")
+    axes = figure.add_subplot(*place, title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    return figure, axes
+
+
+def _style(index: int, name: str) -> dict[str, Any]:
+    """A marker as well as a colour. Dollar signs in a name are not mathematics."""
+    label = " " + name.replace("$", r"\$") if name else None
+    return {
+        "color": COLOURS[index % 8],
+        "marker": _MARKERS[index % 8],
+        "markersize": 4,
+        "label": label,
+    }
+
+
+def _each(reports: Reports) -> Iterator[tuple[Report, dict[str, Any]]]:
+    named = {"": reports} if isinstance(reports, Report) else reports
+    return ((report, _style(index, name)) for index, (name, report) in enumerate(named.items()))
+
+
+def _finish(figure: Figure, axes: Axes, ideal: tuple[float, float] | None = None) -> Figure:
+    if not axes.has_data():
+        axes.text(0.5, 0.5, "nothing to plot", ha="center", transform=axes.transAxes)
+    elif ideal:
+        axes.plot(ideal, ideal, "--", color="grey", linewidth=1, label=" ideal", zorder=1)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def _binned(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Runs of equal length along x."""
+    rows = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+    parts = np.array_split(rows[np.argsort(x[rows])], np.clip(len(rows) // 10, 1, _BINS))
+    return [(x[part], y[part]) for part in parts if len(part)]
+
+
+def class_reliability(reports: Reports) -> Figure:
+    """Whether kept detections are right as often as their scores say."""
+    figure, axes = _plot("Class reliability", "score (probability)", "share that is correct")
+    for report, style in _each(reports):
+        found = findings(report)
+        score = report.details.kept.score[found["detection"]]
+        correct = (found["partition"] == "true_positive") & ~found["wrong_class"]
+        if len(counted := score[found["partition"] != "ignored"]):
+            axes.plot(*equal_mass_bins(np.sort(counted), score[correct])[1:], **style)
+    return _finish(figure, axes, (0, 1))
+
+
+def box_reliability(reports: Reports) -> Figure:
+    """How many true boxes the 4-D regions hold: the Gaussian's own, and any calibrated ones."""
+    figure, axes = _plot(
+        "Box reliability", "stated share of a region", "share of true boxes inside"
+    )
+    radius = np.linspace(0, 4.5, 46)
+    stated = 1 - np.exp(-(radius**2) / 2) * (1 + radius**2 / 2)  # chi with 4 degrees of freedom
+    for report, style in _each(reports):
+        if report.matched["coverage_90"] is None:
+            continue
+        distance = np.sort(report.details.scores["mahalanobis"][on_object(report.details)])
+        inside = distance.searchsorted(radius, "right") / len(distance)
+        axes.plot(
+            stated,
+            inside,
+            markevery=4,
+            **style | {"label": f"{style['label'] or ''} Gaussian radii"},
+        )
+        if report.regions_calibrated:
+            held = distance.searchsorted(report.region_radii, "right") / len(distance)
+            stars = {
+                "marker": "*",
+                "markersize": 12,
+                "label": f"{style['label'] or ''} calibrated radii",
+            }
+            axes.plot(gaussian.REGION_LEVELS, held, linestyle="", **style | stars)
+    return _finish(figure, axes, (0, 1))
+
+
+def entropy_by_partition(reports: Reports) -> Figure:
+    """Quartiles, with whiskers at 5% and 95%. Worse detections should be less sure."""
+    figure, axes = _plot("Entropy by partition", "", "box entropy (nats)")
+    styled = list(_each(reports))
+    for index, (report, style) in enumerate(styled):
+        found = findings(report)
+        for place, name in enumerate(PARTITIONS):
+            values = found["entropy"][(found["partition"] == name) & np.isfinite(found["entropy"])]
+            if len(values):
+                x = place + 0.6 * (index - (len(styled) - 1) / 2) / len(styled)
+                low, first, median, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
+                axes.vlines([x, x], [low, first], [high, third], style["color"], linewidths=[1, 9])
+                axes.plot(
+                    x, median, markerfacecolor="white", linestyle="", **style | {"markersize": 6}
+                )
+                style["label"] = None
+    axes.set_xticks(range(len(PARTITIONS)), [name.replace("_", "\n") for name in PARTITIONS])
+    axes.set_xlim(-0.5, len(PARTITIONS) - 0.5)
+    return _finish(figure, axes)
+
+
+def entropy_against_iou(reports: Reports) -> Figure:
+    """The median and quartiles."""
+    figure, axes = _plot("Entropy against IoU", "IoU with the nearest object", "box entropy (nats)")
+    for report, style in _each(reports):
+        found = findings(report)
+        rows = found["object"] >= 0
+        if bins := _binned(found["iou"][rows], found["entropy"][rows]):
+            x = [np.median(iou) for iou, _ in bins]
+            low, median, high = np.array([np.quantile(y, [0.25, 0.5, 0.75]) for _, y in bins]).T
+            axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+            axes.plot(x, median, **style)
+    return _finish(figure, axes)
+
+
+def error_against_sigma(reports: Reports) -> Figure:
+    """For a Gaussian, the 68% point of the absolute error equals sigma."""
+    figure, axes = _plot(
+        "Error against sigma", "predicted sigma of an edge (px)", "error that 68% stay within (px)"
+    )
+    for report, style in _each(reports):
+        kept, matches = report.details.kept, report.details.matches[on_object(report.details)]
+        if kept.covariance is None:
+            continue
+        sigma = np.sqrt(kept.covariance.diagonal(0, 1, 2)[matches.detection].clip(min=0))
+        if bins := _binned(sigma[sigma > 0], abs(residuals(kept, matches))[sigma > 0]):
+            axes.loglog(
+                [np.median(x) for x, _ in bins], [np.quantile(y, 0.6827) for _, y in bins], **style
+            )
+            _plain_ticks(axes.xaxis, axes.yaxis)
+    return _finish(figure, axes, axes.get_xlim())
+
+
+def _plain_ticks(*axes: Axis) -> None:
+    for axis in axes:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+        axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def severity_curves(sweep: Sweep) -> Figure:
+    figure = Figure((10, 5), layout="constrained")
+    for index, (name, values) in enumerate(sweep.curves().items(), 1):
+        unit = {"reg_energy": "px", "coverage_90": "share"}.get(
+            name, "nats" if "nll" in name or "entropy" in name else "0 to 1"
+        )
+        _, axes = _plot(
+            LABELS.get(name, name), "severity (0 is clean)", unit, figure, (2, 4, index)
+        )
+        axes.plot(list(sweep.reports), np.array(values, float), **_style(0, ""))
+        axes.set_xticks(list(sweep.reports))
+    return figure
+
+
+def risk_coverage(report: "RiskReport") -> Figure:
+    figure, axes = _plot(
+        "Risk against coverage", "share of detections accepted", "share of those that is wrong"
+    )
+    for index, name in enumerate(name for name in report.orders if name != "difference"):
+        value, low, high = np.array(
+            [list(point.values()) for point in report.orders[name]["risk"]]
+        ).T
+        axes.fill_between(
+            report.coverages, low, high, color=COLOURS[index], alpha=0.15, linewidth=0
+        )
+        axes.plot(report.coverages, value, markevery=5, **_style(index, f"by {name}"))
+    return _finish(figure, axes)
+
+
+def loss_penalties() -> Figure:
+    """Each loss's expected value against sigma, above its minimum, for errors from N(0, I)."""
+    figure, axes = _plot(
+        "The price of a wrong sigma",
+        "predicted sigma / true sigma",
+        "extra loss, against that at twice the sigma",
+    )
+    errors = np.random.default_rng(0).normal(size=(4000, 4))
+    errors /= errors.std(0)
+    ratios = 2.0 ** np.linspace(-3, 3, 49)
+    for index, (name, loss) in enumerate(_PENALTIES.items()):
+        mean = np.array([loss(errors, ratio * np.eye(4)).mean() for ratio in ratios])
+        extra = mean - mean.min()
+        axes.semilogx(
+            ratios, extra / np.interp(2, ratios, extra), markevery=4, **_style(index, name)
+        )
+    axes.set_ylim(0, 10)
+    _plain_ticks(axes.xaxis)
+    return _finish(figure, axes)
+
+
+_PENALTIES = {
+    "energy score": lambda r, factor: gaussian.LOSSES["energy"](r, factor, 0 * r),
+    "NLL": gaussian.negative_log_likelihood,
+    # Without the training loss's divisor, which only scales the gradient.
+    "moment matching": lambda r, factor: ((factor**2 - r[:, :, None] * r[:, None]) ** 2).sum(
+        (1, 2)
+    ),
+}

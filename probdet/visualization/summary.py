@@ -1,0 +1,92 @@
+"""A report in a few plain sentences."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from probdet.evaluation import Report
+from probdet.evaluation.comparison import Comparison
+from probdet.evaluation.findings import findings
+from probdet.evaluation.severity import Sweep
+from probdet.evaluation.tables import LABELS, number
+
+_SLACK = 0.04  # a gap between two shares that is not worth a remark
+
+
+def of_report(report: Report) -> Iterator[str]:
+    counts, ap = report.counts, report.ap
+    if ap["AP"] is not None:
+        yield f"On {report.images} images, AP is {ap['AP']:.3f}, and {ap['AP50']:.3f} at an IoU of 0.5."
+    yield (
+        f"From a score of {number(report.score_threshold or 0.0)}, there are {counts['true_positive']} "
+        f"true positives, {counts['duplicate']} duplicates, {counts['localization_error']} "
+        f"localization errors and {counts['false_positive']} false positives; {counts['missed']} "
+        "objects are missed."
+    )
+    yield from _on_scores(report)
+    yield from _on_regions(report)
+    good, bad = (
+        report.partitions[name]["sigma"] for name in ("true_positive", "localization_error")
+    )
+    if good and bad:
+        verdict = (
+            "sigma warns of poor boxes" if bad > 1.2 * good else "sigma does not warn of poor boxes"
+        )
+        yield f"Sigma averages {good:.1f} px on true positives and {bad:.1f} px on localization errors: {verdict}."
+
+
+def _on_scores(report: Report) -> Iterator[str]:
+    found = findings(report)
+    if (counted := found["partition"] != "ignored").any():
+        stated = report.details.kept.score[found["detection"][counted]].mean()
+        right = np.mean(((found["partition"] == "true_positive") & ~found["wrong_class"])[counted])
+        verdict = ("about right on average", "overconfident", "underconfident")[
+            _side(stated - right)
+        ]
+        yield f"Their scores average {stated:.0%}, and {right:.0%} are correct: {verdict}."
+
+
+def _on_regions(report: Report) -> Iterator[str]:
+    half, most = report.matched["coverage_50"], report.matched["coverage_90"]
+    if half is None or most is None:
+        return
+    centre, tails = _side(0.5 - half), _side(0.9 - most)
+    verdict = {
+        (0, 0): "about right",
+        (1, 1): "overconfident",
+        (-1, -1): "wider than need be",
+    }.get(
+        (centre, tails), "overconfident in the tails" if tails == 1 else "not quite the right shape"
+    )
+    kind = "calibrated" if report.regions_calibrated else "Gaussian"
+    advice = "" if report.regions_calibrated or not tails else " “probdet calibrate” can mend that."
+    yield f"The {kind} 90% regions hold {most:.0%} of true boxes, and the 50% regions {half:.0%}: {verdict}.{advice}"
+
+
+def _side(gap: float) -> int:
+    return int(np.sign(gap)) if abs(gap) > _SLACK else 0
+
+
+def of_comparison(comparison: Comparison) -> Iterator[str]:
+    first, *others = comparison.reports
+    for name in others:
+        gaps = {LABELS.get(k, k): v[name]["difference"] for k, v in comparison.metrics.items()}
+        real = {label: gap["value"] for label, gap in gaps.items() if gap["significant"]}
+        sides = {
+            "higher": ", ".join(label for label, value in real.items() if value > 0),
+            "lower": ", ".join(label for label, value in real.items() if value < 0),
+        }
+        found = "; ".join(f"{side} in {labels}" for side, labels in sides.items() if labels)
+        yield f"Against {first}, {name} is {found or 'no different in any figure'}, beyond chance."
+    for name, report in comparison.reports.items():
+        yield from (f"{name}: {sentence}" for sentence in _on_regions(report))
+
+
+def of_sweep(sweep: Sweep) -> Iterator[str]:
+    curves, last = sweep.curves(), max(sweep.reports)
+    ends = (
+        f"{LABELS.get(k, k)} from {number(curves[k][0])} to {number(curves[k][-1])}"
+        for k in ("AP", "reg_entropy", "coverage_90")
+    )
+    yield f"From clean images to severity {last}: {'; '.join(ends)}. The rest of this page is on clean images."
+    yield from of_report(sweep.reports[0])
