@@ -1,6 +1,8 @@
 """Timing shared by the benchmarks."""
 
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 
@@ -14,3 +16,23 @@ def median_seconds(jobs: dict[str, Callable[[], object]], repeats: int) -> dict[
             job()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def run_process(*command: object) -> tuple[float, float]:
+    """Seconds and peak gigabytes of a whole process."""
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.perf_counter() - start, usage.ru_maxrss / 1e6
+
+
+def median_processes(jobs: dict[str, list], repeats: int) -> dict[str, tuple[float, float]]:
+    """As `median_seconds`, for commands, with their peak memory."""
+    runs = [{name: run_process(*job) for name, job in jobs.items()} for _ in range(repeats + 1)][1:]
+    return {
+        name: (statistics.median(r[name][0] for r in runs), max(r[name][1] for r in runs))
+        for name in jobs
+    }

@@ -2,7 +2,7 @@
 _BASE_: ../base/coco.yaml
 MODEL:
   META_ARCHITECTURE: GaussianDETR
-  WEIGHTS: hf://facebook/detr-resnet-50
+  WEIGHTS: hf://facebook/detr-resnet-50@1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
   RESNETS:

@@ -1,9 +1,12 @@
 """Changes that make a trained model faster and leave its results as they were."""
 
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.modeling import GeneralizedRCNN
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from probdet.inference.roi_align import GatheringROIAlign
 
 
 def optimise(model: nn.Module) -> None:
@@ -12,6 +15,11 @@ def optimise(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, Conv2d) and isinstance(layer.norm, FrozenBatchNorm2d | nn.BatchNorm2d):
             _fold_norm(layer)
+    if isinstance(model, GeneralizedRCNN):
+        poolers = model.roi_heads.box_pooler.level_poolers
+        for level, pooler in enumerate(poolers):
+            if isinstance(pooler, ROIAlign) and pooler.aligned:
+                poolers[level] = GatheringROIAlign(pooler)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -1,0 +1,47 @@
+"""Loading predictions into FiftyOne, against `Detection` objects and `add_samples`."""
+
+import fiftyone as fo
+from timing import median_seconds
+from workload import make_workload
+
+from probdet.data import GroundTruth, Predictions
+from probdet.visualization.fiftyone import add_predictions
+
+
+def samples(gt: GroundTruth) -> list[fo.Sample]:
+    return [
+        fo.Sample(name, image_id=image_id, metadata=fo.ImageMetadata(width=width, height=height))
+        for image_id, name, width, height in zip(*gt.images.to_lists().values(), strict=True)
+    ]
+
+
+def ours(gt: GroundTruth, predictions: Predictions) -> fo.Dataset:
+    """Also computes the fields, and writes the overlay, the summaries and the saved views."""
+    dataset = fo.Dataset()
+    dataset.add_samples(samples(gt), progress=False)
+    add_predictions(dataset, predictions)
+    return dataset
+
+
+def usual(gt: GroundTruth, fields: list[list[dict]]) -> None:
+    made = samples(gt)
+    for sample, own in zip(made, fields, strict=True):
+        sample["predictions"] = fo.Detections(detections=[fo.Detection(**values) for values in own])
+    fo.Dataset().add_samples(made, progress=False)
+
+
+def compare(images: int) -> None:
+    gt, predictions = make_workload(images)
+    stored = ours(gt, predictions).values("predictions.detections", raw=True)
+    fields = [[{k: v for k, v in label.items() if k[0] != "_"} for label in own] for own in stored]
+    jobs = {"add_samples": lambda: usual(gt, fields), "probdet": lambda: ours(gt, predictions)}
+    seconds = median_seconds(jobs, repeats=1)
+    rates = ", ".join(f"{name} {len(predictions) / value:.0f}/s" for name, value in seconds.items())
+    print(
+        f"{len(predictions)} detections: {rates}; {seconds['add_samples'] / seconds['probdet']:.1f}x"
+    )
+
+
+if __name__ == "__main__":
+    compare(10)
+    compare(150)

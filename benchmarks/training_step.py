@@ -1,0 +1,41 @@
+"""A training step with the energy loss against the deterministic one: R50, one 800 px image."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from prediction import build
+from timing import median_seconds
+from workload import make_workload
+
+from probdet.engine.trainer import Trainer
+
+
+def main() -> None:
+    gt = make_workload(images=1, objects=8, seed=3)[0]
+    pixels = np.random.default_rng(0).integers(256, size=(800, 1066, 3), dtype=np.uint8)
+    objects = Instances(
+        (800, 1066), gt_boxes=Boxes(torch.tensor(gt.box * 1.2)), gt_classes=torch.tensor(gt.label)
+    )
+    batch = [
+        {"image": torch.from_numpy(pixels).permute(2, 0, 1), "instances": objects, "file_name": ""}
+    ]
+    for detector in ("retinanet", "faster_rcnn", "detr"):
+        jobs = {}
+        for loss in ("none", "energy"):
+            model, cfg = build(
+                detector, pixels, "PROBDET.LOSS", loss, "PROBDET.ANNEAL_ITERS", 0, "SEED", 0
+            )
+            jobs[loss] = partial(Trainer(cfg, model).step, batch)
+        with EventStorage():
+            seconds = median_seconds(jobs, repeats=5)
+        ratio = seconds["energy"] / seconds["none"]
+        print(
+            f"{detector:12} none {seconds['none']:.2f} s  energy {seconds['energy']:.2f} s  {ratio:.3f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+#!/usr/bin/env python
+"""Make a built-in model from a run that fitted the Gaussian head on a detector from the hub.
+
+    python tools/package_head.py RUN probdet/models/NAME.pth
+
+Only the head is kept. The images that it was fitted on are recorded, for evaluation to leave out.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from probdet.data import Images
+from probdet.engine.checkpoint import Checkpoint
+from probdet.engine.config import default_config
+from probdet.engine.datasets import load_datasets
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("out", type=Path)
+    args = parser.parse_args()
+    checkpoint = Checkpoint.load(args.run)
+    cfg, defaults = checkpoint.cfg.clone(), default_config()
+    if not (cfg.PROBDET.FREEZE_DETECTOR and cfg.MODEL.WEIGHTS.startswith("hf://")):
+        parser.error("the run must have PROBDET.FREEZE_DETECTOR True and hf:// weights")
+    datasets = [*load_datasets(cfg, "TRAIN"), *load_datasets(cfg, "CALIBRATION")]
+    images = Images.concatenate([dataset.gt.images for dataset in datasets])
+    images = images[np.unique(images.id, return_index=True)[1]]
+    cfg.DATASETS, cfg.OUTPUT_DIR = defaults.DATASETS, defaults.OUTPUT_DIR  # these are local paths
+    head = {key: value for key, value in checkpoint.state.items() if key.startswith("gaussian_head.")}
+    metadata = replace(checkpoint.metadata, fitted_on=images)
+    replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS).save(args.out)
+
+
+if __name__ == "__main__":
+    main()
