@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,22 @@ def trained(train_command, scenes, tmp_path_factory):
         return runs[detector]
 
     return folder
+
+
+@pytest.fixture
+def page():
+    """A page in Chromium. Requests that would leave the machine are stopped and listed."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1500, "height": 900})
+        page.refused = []
+        page.route(
+            lambda url: not url.startswith(("http://127.0.0.1:", "file:", "blob:", "data:")),
+            lambda route: (page.refused.append(route.request.url), route.abort()),
+        )
+        yield page
+        browser.close()

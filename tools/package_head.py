@@ -31,9 +31,13 @@ def main() -> None:
     images = Images.concatenate([dataset.gt.images for dataset in datasets])
     images = images[np.unique(images.id, return_index=True)[1]]
     cfg.DATASETS, cfg.OUTPUT_DIR = defaults.DATASETS, defaults.OUTPUT_DIR  # these are local paths
-    head = {key: value for key, value in checkpoint.state.items() if key.startswith("gaussian_head.")}
+    head = {
+        key: value for key, value in checkpoint.state.items() if key.startswith("gaussian_head.")
+    }
     metadata = replace(checkpoint.metadata, fitted_on=images)
-    replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS).save(args.out)
+    replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS).save(
+        args.out
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     fit.add_argument("--seed", type=int, default=0)
     options.add_network(fit)
     fuse.add_argument("--object-id", help="only this object")
-    fuse.add_argument("--weights", default="equal", help="equal (default), lambda or predicted")
+    fuse.add_argument("--weights", default="predicted", help="predicted (default), lambda or equal")
     fuse.add_argument("--plan", default="predicted", help="predicted (default) or lambda")
     fuse.add_argument("--steps", type=int, default=1, help="how many moves to propose")
     fuse.add_argument("--json", metavar="F", help="write each belief and path here")

@@ -16,8 +16,6 @@ from probdet.cli import options
 if TYPE_CHECKING:
     from probdet.data import Predictions
 
-_SHOWN_SCORE = 0.5
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
@@ -25,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "source", nargs="+", metavar="SOURCE", help="images, a folder or annotations"
     )
     parser.add_argument("--out", metavar="F", help=".parquet or .json (default: print a table)")
+    options.add_score_threshold(parser, "keep all with --out, and print those from 0.5")
     options.add_images(parser)
     options.add_predictor(parser)
     parser.add_argument("--severity", type=int, help="apply ImageNet-C corruptions, from 1 to 5")
@@ -55,12 +54,15 @@ def _predict(args: Namespace) -> int:
     if not args.out:
         found = predict_in_memory(predictor, source, corruption)
         if comm.is_main_process():
-            print(_table(found[found.score >= _SHOWN_SCORE]))
+            least = 0.5 if args.score_threshold is None else args.score_threshold
+            print(_table(found[found.score >= least]))
             print(
-                f"Pixels; scores from {_SHOWN_SCORE}. Keep all {len(found)} with --out F.parquet."
+                f"Corners +- sigma in pixels; scores from {least:g}. Keep all with --out F.parquet."
             )
         return int(len(found.metadata.images or ()) < len(source))
-    if (outcome := predict_to_file(predictor, source, args.out, corruption)) is None:
+    if (
+        outcome := predict_to_file(predictor, source, args.out, corruption, args.score_threshold)
+    ) is None:
         return 0
     skipped = f"; skipped {outcome.skipped} unreadable" if outcome.skipped else ""
     print(
@@ -81,4 +83,9 @@ def _table(found: "Predictions") -> str:
         ]
         for i, box in enumerate(found.mean)
     ]
-    return table(["image", "class", "score", "x1", "y1", "x2", "y2"], rows)
+    header = ["image", "class", "score", "x1", "y1", "x2", "y2"]
+    if "accepted" in found.extras:
+        header.append("certificate")
+        for row, accepted in zip(rows, found.extras["accepted"], strict=True):
+            row.append("accepted" if accepted else "review")
+    return table(header, rows)

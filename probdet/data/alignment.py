@@ -1,5 +1,6 @@
 """Joining predictions to ground truth: which image and which class each detection is of."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -151,8 +152,8 @@ def _without_fitted(aligned: Aligned, predictions: Predictions) -> Aligned:
     if fitted is None:
         return aligned
     # By name, since other datasets reuse the ids. COCO 2014 puts a prefix before the same names.
-    names, length = set(fitted.file_name), len(fitted.file_name[0])
-    used = np.array([name[-length:] in names for name in images.file_name], dtype=bool)
+    names = set(fitted.file_name)
+    used = np.array([re.split("[/_]", name)[-1] in names for name in images.file_name], dtype=bool)
     used |= (images.file_name == "") & (positions(images.id, fitted.id) >= 0)
     if used.all():
         raise InputError(

@@ -114,6 +114,7 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
     """Each part becomes a row group. The first gives the metadata."""
     parts = iter(parts)
     first = next(parts)
+    first = first if len(first) else next(filter(len, parts), first)  # an empty file has no columns
     schema = _table(first).schema.with_metadata(
         {METADATA_KEY: json.dumps(first.metadata.to_dict())}
     )

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -54,8 +55,7 @@ class Run:
     def __init__(self, cfg: CfgNode, resume: bool, eval_only: bool) -> None:
         self.cfg, self.folder, self.skipped = cfg, Path(cfg.OUTPUT_DIR), 0
         self.resumed = _checkpoint_to_resume(self.folder, resume, eval_only)
-        for name in ("detectron2", "probdet"):
-            setup_logger(str(self.folder), comm.get_rank(), name=name, abbrev_name=name)
+        _log_to(self.folder)
         self.train_sets = [] if eval_only else load_datasets(cfg, "TRAIN")
         self.calibration_sets = [] if eval_only else load_datasets(cfg, "CALIBRATION")
         if len(self.calibration_sets) > 1:
@@ -226,6 +226,15 @@ def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkp
     if resume and any(found) and not all(found):
         raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
     return Checkpoint.load(folder) if resume and found[0] else None
+
+
+def _log_to(folder: Path) -> None:
+    for name in ("detectron2", "probdet"):
+        logging.getLogger(name).handlers.clear()  # those of an earlier run in this process
+        setup_logger.cache_clear()
+        setup_logger(
+            str(folder), comm.get_rank(), color=sys.stdout.isatty(), name=name, abbrev_name=name
+        )
 
 
 def _is_due(iteration: int, period: int) -> bool:

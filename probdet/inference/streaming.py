@@ -86,7 +86,11 @@ def predict_in_memory(
 
 
 def predict_to_file(
-    predictor: Predictor, source: Source, out: PathLike, corruption: Corruption | None = None
+    predictor: Predictor,
+    source: Source,
+    out: PathLike,
+    corruption: Corruption | None = None,
+    score_threshold: float | None = None,
 ) -> Outcome | None:
     """Memory stays flat, and running again after a stop reuses the finished blocks.
 
@@ -95,7 +99,7 @@ def predict_to_file(
     prediction_format(out)
     folder = Path(f"{out}.partial")
     folder.mkdir(parents=True, exist_ok=True)
-    job = repr((predictor.metadata.to_dict(), predictor.precision, corruption))
+    job = repr((predictor.metadata.to_dict(), predictor.precision, corruption, score_threshold))
     blocks = {
         folder / f"{_digest(job, source[start : start + BLOCK])}.parquet": start
         for start in range(0, len(source), BLOCK)
@@ -110,7 +114,8 @@ def predict_to_file(
         )
         for path, block in zip(missing, rows, strict=True):
             if found := [part for part in islice(results, len(block)) if part is not None]:
-                write_predictions(gathered(found), path)
+                joined = gathered(found)
+                write_predictions(joined[joined.score >= (score_threshold or 0)], path)
             tried.add(path)
 
     if done := sum(path.exists() for path in blocks):
@@ -120,12 +125,11 @@ def predict_to_file(
     if not comm.is_main_process():
         return None
     fill(blocks)  # those of machines that do not share this disk
-    try:
-        outcome = _assemble([path for path in blocks if path.exists()], source, out, corruption)
-    finally:
-        if not any(folder.iterdir()):
-            folder.rmdir()
+    parts = [path for path in blocks if path.exists()]
+    outcome = _assemble(parts, source, out, corruption) if parts else None
     shutil.rmtree(folder)
+    if outcome is None:
+        raise _nothing_read(source)
     return outcome
 
 
@@ -139,8 +143,6 @@ def _digest(job: str, block: Source) -> str:
 def _assemble(
     parts: list[Path], source: Source, out: PathLike, corruption: Corruption | None
 ) -> Outcome:
-    if not parts:
-        raise _nothing_read(source)
     seen, count = [], 0
     for part in map(read_predictions, parts):
         seen.append(part.metadata.images)

@@ -31,7 +31,7 @@ class Observer:
     def __init__(
         self,
         model: PairModel,
-        weights: str = "equal",
+        weights: str = "predicted",
         plan: str = "predicted",
         poses: ArrayLike | None = None,
     ) -> None:
@@ -104,7 +104,7 @@ class Observer:
 def recognise(
     model: PairModel,
     views: Predictions,
-    weights: str = "equal",
+    weights: str = "predicted",
     plan: str = "predicted",
     steps: int = 1,
 ) -> list[dict[str, Any]]:
