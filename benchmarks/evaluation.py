@@ -64,9 +64,7 @@ def against_peers(folder: Path, images: int) -> None:
     best = min(seconds for name, (seconds, _) in results.items() if "AP" in name)
     print(f"\n{images} images, {json.stat().st_size / 1e6:.0f} MB of JSON")
     for name, (seconds, memory) in results.items():
-        print(
-            f"  {name:38} {seconds:6.2f} s {memory:5.2f} GB  {seconds / best:5.2f} of the best peer's time"
-        )
+        print(f"  {name:38} {seconds:6.2f} s {memory:5.2f} GB  {seconds / best:5.2f} x peer")
 
 
 def scaling(folder: Path) -> None:
@@ -74,9 +72,8 @@ def scaling(folder: Path) -> None:
         write(folder, ("parquet",), sizes)
         files = folder / "gt.json", folder / "found.parquet"
         seconds, memory = median_processes({name: [*EVALUATE, *files]}, repeats=1)[name]
-        print(
-            f"  {name:46} {files[1].stat().st_size / 1e9:5.2f} GB file {seconds:6.2f} s {memory:5.2f} GB"
-        )
+        size = files[1].stat().st_size / 1e9
+        print(f"  {name:46} {size:5.2f} GB file {seconds:6.2f} s {memory:5.2f} GB")
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 """Loading predictions into FiftyOne, against `Detection` objects and `add_samples`."""
 
-import fiftyone as fo
 from timing import median_seconds
 from workload import make_workload
 
 from probdet.data import GroundTruth, Predictions
 from probdet.visualization.fiftyone import add_predictions
+
+# isort: split
+# Only now is there a database.
+import fiftyone as fo
 
 
 def samples(gt: GroundTruth) -> list[fo.Sample]:
@@ -37,9 +40,8 @@ def compare(images: int) -> None:
     jobs = {"add_samples": lambda: usual(gt, fields), "probdet": lambda: ours(gt, predictions)}
     seconds = median_seconds(jobs, repeats=1)
     rates = ", ".join(f"{name} {len(predictions) / value:.0f}/s" for name, value in seconds.items())
-    print(
-        f"{len(predictions)} detections: {rates}; {seconds['add_samples'] / seconds['probdet']:.1f}x"
-    )
+    ratio = seconds["add_samples"] / seconds["probdet"]
+    print(f"{len(predictions)} detections: {rates}; {ratio:.1f}x")
 
 
 if __name__ == "__main__":

@@ -130,9 +130,8 @@ def main() -> None:
     )
     error = by_object[:, -1].std(0) / len(subjects) ** 0.5
     print(f"standard error over objects at {VIEWS} views: {100 * error[0]:.1f} / {error[1]:.3f}")
-    print(
-        f"observe and plan: median {1000 * np.median(times):.1f} ms, 99% within {1000 * np.quantile(times, 0.99):.1f} ms"
-    )
+    median, slow = 1000 * np.quantile(times, [0.5, 0.99])
+    print(f"observe and plan: median {median:.1f} ms, 99% within {slow:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ Splits = Iterator[tuple[Predictions, Predictions]]
 
 
 def coco_splits(data: Path, out: Path, network: str, validate: bool) -> Splits:
-    """Trained on labelled boxes; tested on detections, under the class of the object they are on."""
+    """Trained on labelled boxes; tested on detections, under their objects' classes."""
     files, images = data / "coco/annotations", data / "coco/val2017"
     train = cached(out / "coco_fit", files / "fit.json", images, network)
     if validate:
@@ -130,14 +130,12 @@ def main() -> None:
     start = time.perf_counter()
     for name, options in (("triplet-center", {}), ("center", {"metric": center_loss})):
         try:
-            print(
-                f"{name} loss at weight 1000: mAP {score(train, test, 0, {**options, 'weight': 1000}):.1f}"
-            )
+            value = score(train, test, 0, {**options, "weight": 1000})
+            print(f"{name} loss at weight 1000: mAP {value:.1f}")
         except InputError as error:
             print(f"{name} loss at weight 1000: {error}")
-    print(
-        f"one fit: {(time.perf_counter() - start) / 2:.1f} s; a query over 100,000: {1000 * query_time():.1f} ms"
-    )
+    print(f"one fit: {(time.perf_counter() - start) / 2:.1f} s")
+    print(f"a query over 100,000 objects: {1000 * query_time():.1f} ms")
 
 
 if __name__ == "__main__":

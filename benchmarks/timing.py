@@ -4,10 +4,10 @@ import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 
-def median_seconds(jobs: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def median_seconds(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """Each job's median time. Jobs take turns, so that drift in the machine hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(repeats + 1):

@@ -33,7 +33,7 @@ def main() -> None:
             seconds = median_seconds(jobs, repeats=5)
         ratio = seconds["energy"] / seconds["none"]
         print(
-            f"{detector:12} none {seconds['none']:.2f} s  energy {seconds['energy']:.2f} s  {ratio:.3f}x"
+            detector, *(f"{name} {value:.2f} s" for name, value in seconds.items()), f"{ratio:.3f}x"
         )
 
 

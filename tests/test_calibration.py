@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -170,9 +171,14 @@ def test_the_test_holds_its_level_at_the_boundary():
 
 def test_too_little_data_says_how_much_would_do():
     with pytest.raises(probdet.InputError, match=r"It would take about \d+ images") as refusal:
-        certify(*clustered(30, 0)[:2], 0.9)
+        certify(*clustered(100, 0)[:2], 0.9)
     needed = int(str(refusal.value).split("about ")[1].split()[0])
-    assert certify(*clustered(2 * needed, 1)[:2], 0.9).threshold < 1
+    passed = 0
+    for seed in range(1, 21):
+        with contextlib.suppress(probdet.InputError):
+            passed += bool(certify(*clustered(needed, seed)[:2], 0.9))
+    assert needed < 1000
+    assert passed > 10
     gt, found, _ = clustered(200, 0)
     with pytest.raises(probdet.InputError, match="lower the target"):
         certify(gt[:0], found, 0.9)

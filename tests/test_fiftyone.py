@@ -32,7 +32,7 @@ def bridge(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def found(scenes):
-    """Objects 0 and 1 are missed; 2 has a duplicate; 3 has the wrong class; one box is on nothing."""
+    """Objects 0 and 1 are missed, 2 is found twice, 3 gets the wrong class; one box is stray."""
     gt = probdet.read_ground_truth(scenes["test"])
     rows = np.r_[2 : len(gt), 2, 4]
     mean, label, score = gt.box[rows] + 0.5, gt.label[rows], np.linspace(0.99, 0.6, len(rows))
@@ -138,7 +138,9 @@ def test_voc_and_open_images(bridge, data, detr_files, tmp_path):
     found = found.replace(image_id=np.array([f"{i:012}" for i in found.image_id], object))
     dataset = bridge.load(found, boxes, data / "coco/val2017")
     expected = probdet.read_ground_truth(boxes).box
-    stored = np.array(dataset.values("ground_truth.detections.bounding_box", unwind=True))
+    stored = np.array(dataset.values("ground_truth.detections.bounding_box", unwind=True)).reshape(
+        -1, 4
+    )
     np.testing.assert_allclose(np.sort(stored[:, 0]), np.sort(expected[:, 0]), atol=1e-9)
 
 

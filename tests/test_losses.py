@@ -31,11 +31,12 @@ def fitted_covariance(loss, full, sigma, rho):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_diagonal_head_recovers_sigma_down_to_below_a_pixel(loss):
-    sigma = torch.tensor([0.1, 0.05, 0.01, 0.0005])  # the last is 0.7 px of a 1333 px image
+@pytest.mark.parametrize("scale", [0.05, 0.0005])  # the second is 0.7 px of a 1333 px image
+def test_a_diagonal_head_recovers_sigma_down_to_below_a_pixel(loss, scale):
+    sigma = scale * torch.tensor([1, 2, 3, 1.5])
     covariance = fitted_covariance(loss, False, sigma, 0)
     assert np.count_nonzero(covariance) == 4
-    np.testing.assert_allclose(np.sqrt(covariance.diagonal()), sigma, rtol=0.1)
+    np.testing.assert_allclose(np.sqrt(covariance.diagonal()), sigma, rtol=0.05)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -111,9 +111,11 @@ def test_one_view_no_poses_and_nothing_left(model):
 
 
 def test_from_the_command_line(data, write, probdet_cli, tmp_path):
-    def table(name, objects, header):
+    def table(name, objects, header, step=4):
         files = [
-            file for folder in objects for file in sorted((data / "eth80" / folder).iterdir())[::4]
+            file
+            for folder in objects
+            for file in sorted((data / "eth80" / folder).iterdir())[::step]
         ]
         rows = (
             ",".join(
@@ -134,7 +136,7 @@ def test_from_the_command_line(data, write, probdet_cli, tmp_path):
         "multiview", "fit", train, *images, "--out", model, "--network", "timm/resnet18.a1_in1k"
     )
     for header, steps in (("image,object_id,polar,azimuth", 2), ("image,object_id", 0)):
-        held = table("held.csv", ["apple/apple3", "car/car3"], header)
+        held = table("held.csv", ["apple/apple3", "car/car3"], header, step=8)
         probdet_cli(
             "multiview", "fuse", model, held, *images, "--steps", 2, "--json", tmp_path / "r.json"
         )

@@ -207,9 +207,8 @@ def in_open_images_layout(annotations, folder, image_id):
             y / image["height"],
             (y + h) / image["height"],
         )
-        boxes.append(
-            f"{image_id(image)},/m/{a['category_id']},{','.join(map(str, corners))},{a['iscrowd']}\n"
-        )
+        cells = image_id(image), f"/m/{a['category_id']}", *corners, a["iscrowd"]
+        boxes.append(",".join(map(str, cells)) + "\n")
         present.add((image["id"], a["category_id"]))
     labels = (
         f"{image_id(i)},/m/{c['id']},{int((i['id'], c['id']) in present)}\n"

@@ -2,11 +2,9 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-
 from pathlib import Path
 
 import pytest
@@ -64,14 +62,16 @@ def test_a_resumed_run_ends_with_the_same_weights(
     ]
     probdet_cli(*train_command(detector, tmp_path / "whole", *options, iterations=10))
 
-    step = Trainer.step
+    def interrupted(self, batch, step=Trainer.step):
+        if self.iteration == 4:
+            raise KeyboardInterrupt
+        step(self, batch)
+
     with monkeypatch.context() as patch:
         patch.setattr(
             Trainer,
             "step",
-            lambda self, batch: (
-                signal.raise_signal(signal.SIGINT) if self.iteration == 4 else step(self, batch)
-            ),
+            interrupted,
         )
         probdet_cli(*train_command(detector, tmp_path / "cut", *options, iterations=10), status=130)
     assert "earlier run" in probdet_cli(
@@ -126,10 +126,12 @@ main(sys.argv[1:])
 
 
 def test_processes_agree_however_they_are_started(train_command, scenes, tmp_path):
-    def command(name, *flags):
+    def command(name, *flags, detector="detr"):
         return train_command(
-            "detr",
+            detector,
             tmp_path / name,
+            "PROBDET.EMBEDDING.DIM",
+            4,
             "DATASETS.TEST",
             scenes["test"],
             "MODEL.DEVICE",
@@ -148,6 +150,7 @@ def test_processes_agree_however_they_are_started(train_command, scenes, tmp_pat
             return probe.getsockname()[1]
 
     assert start(TRAIN_NET, *command("flags", "--num-gpus", 2)).wait(200) == 0
+    assert start(TRAIN_NET, *command("other", "--num-gpus", 2, detector="retinanet")).wait(200) == 0
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -244,7 +247,7 @@ def test_as_a_detectron2_evaluator_on_a_registered_dataset(trained, scenes, tmp_
 
 
 def test_rough_data(train_command, probdet_cli, scenes, tmp_path):
-    """Another class count, a box of no area, an image with no objects and one that is unreadable."""
+    """Another class count, a box of no area, an image with no objects and an unreadable one."""
     coco = json.loads(scenes["test"].read_text())
     coco["images"] = coco["images"][:4]
     coco["annotations"] = [a for a in coco["annotations"] if a["image_id"] < 3]

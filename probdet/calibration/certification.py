@@ -164,14 +164,16 @@ def _in_words(c: Certificate, noun: str, reused: bool) -> Iterator[str]:
         if c.order == "score"
         else f"a hardness of at most {c.threshold:.4g}"
     )
-    yield f"Accept detections with {rule}{f', at most {c.cap} per image' if c.pooled else ''}. Review the rest."
+    limit = f", at most {c.cap} per image" if c.pooled else ""
+    yield f"Accept detections with {rule}{limit}. Review the rest."
     weighting = (
         ""
         if c.pooled
         else f" An image counts for at most {c.cap} detections, so pooled precision may be lower."
     )
     yield (
-        f"Guaranteed: with {100 * c.confidence:g}% confidence, at least {100 * c.target_precision:g}% "
+        f"Guaranteed: with {100 * c.confidence:g}% confidence, at least "
+        f"{100 * c.target_precision:g}% "
         f"of the accepted detections on new {noun} from the same source are correct: of the right "
         f"class, with an IoU of at least 0.5, and not duplicates.{weighting}"
         + " Each sequence counts equally."

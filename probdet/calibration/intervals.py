@@ -38,7 +38,7 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __call__(
         self, predictions: Predictions, accepted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper limits (N, 4) of the corners. `accepted` counts in each one's image."""
+        """The corners' lower and upper limits (N, 4). `accepted` counts in each one's image."""
         reach = self.multiples(accepted)[:, None] * _scales(predictions, self.scale)
         return predictions.mean - reach, predictions.mean + reach
 

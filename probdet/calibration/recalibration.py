@@ -57,7 +57,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         score_threshold: float | None = None,
         **alignment: Any,
     ) -> Self:
-        """Fit on images that the detector was not trained on. `alignment` is passed to `align`."""
+        """Fit on images that the detector never trained on. `alignment` goes to `align`."""
         gt, predictions = read_ground_truth(gt), read_predictions(predictions)
         _check_scores(predictions)
         found, features = align(gt, predictions, **alignment), Features(predictions)
@@ -138,7 +138,8 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         return (
             f"Scores:      {scores}\n"
             f"Covariances: {'rescaled' if self.spread.corrects else 'added'}\n"
-            f"Radii:       {radii} sigma for 50, 90 and 95%, from raw score {self.score_threshold:.2f}\n"
+            f"Radii:       {radii} sigma for 50, 90 and 95%, "
+            f"from raw score {self.score_threshold:.2f}\n"
             f"Hardness:    {self.hardness.winner} (held-out area under risk-coverage: {areas})"
         )
 

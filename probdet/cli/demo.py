@@ -39,7 +39,9 @@ def run(args: Namespace) -> None:
         f"  AP50                                         {report.ap['AP50']:.3f}\n"
         f"  rank correlation, predicted and true sigma   {sigma_rank_correlation(report):.3f}\n"
         f"  true boxes inside the 90% region             {report.matched['coverage_90']:.1%}\n\n"
-        f"Drawings: {out / 'drawn'}\nReport:   {out / 'report.html'}\nExplore:  {_program()} {inspect}"
+        f"Drawings: {out / 'drawn'}\n"
+        f"Report:   {out / 'report.html'}\n"
+        f"Explore:  {_program()} {inspect}"
     )
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--in-distribution",
         nargs=2,
         metavar=("GT", "PREDICTIONS"),
-        help="the same model on familiar images: gives the score threshold, and AUROCs against them",
+        help="the same model on familiar images, for the score threshold and AUROCs",
     )
     options.add_reports(parser)
 

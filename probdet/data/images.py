@@ -1,6 +1,5 @@
 """Finding and decoding image files."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -89,7 +88,7 @@ def image_folder(
     """The folder that holds `images`: the given one, or the nearest to the file that lists them."""
     samples = images.file_name[:: max(1, len(images) // 50)].tolist()
     for ring in [[Path(given)]] if given else _surroundings(Path(listed_in).resolve()):
-        found = [f for f in ring if not samples or any(os.path.isfile(f / n) for n in samples)]
+        found = [f for f in ring if not samples or any((f / n).is_file() for n in samples)]
         if len(found) > 1:
             raise InputError(
                 f"{listed_in}: {first_few(map(str, found))} each hold files named as its images. "

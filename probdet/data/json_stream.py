@@ -70,7 +70,7 @@ def _parse_quickly(parser: simdjson.Parser, text: bytes) -> tuple[list[Any], byt
 
 def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
     """The leading whole items, the rest, and why the rest did not parse. Accepts NaN."""
-    text, items, end = raw.decode(errors="surrogateescape"), [], 0
+    text, items, end = raw.decode(errors="surrogateescape"), list[Any](), 0
     decoder = json.JSONDecoder()
     while True:
         try:

@@ -4,6 +4,7 @@ Each edge of a coloured tile is blurred, and hidden in haze, by its own amount. 
 is the true one plus Gaussian noise whose sigma is in proportion to that amount.
 """
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ SPLITS = {"scenes_train": (3000, 0), "scenes_val": (300, 1), "scenes_test": (300
 
 _COLOURS = np.array([[225, 85, 70], [80, 200, 110], [85, 135, 240]])
 _HAZE = 235
-_SIGMA_RANGE = (0.5, 3.0)  # pixels
+_MIN_SIGMA, _MAX_SIGMA = 0.5, 3.0  # pixels
 
 
 def write_scenes(folder: Path, count: int, seed: int) -> Path:
@@ -30,7 +31,7 @@ def write_scenes(folder: Path, count: int, seed: int) -> Path:
     for index, name in enumerate(names):
         box = _layout(rng)
         label = rng.integers(len(CLASSES), size=len(box))
-        sigma = np.exp(rng.uniform(*np.log(_SIGMA_RANGE), box.shape))
+        sigma = np.exp(rng.uniform(math.log(_MIN_SIGMA), math.log(_MAX_SIGMA), box.shape))
         Image.fromarray(_render(rng, box, label, sigma)).save(folder / name, compress_level=1)
         objects.append((np.full(len(box), index), label, rng.normal(box, sigma), sigma))
     image, label, box, sigma = (np.concatenate(column) for column in zip(*objects, strict=True))
@@ -61,9 +62,7 @@ def _render(
         left, top, right, bottom = (1 + np.tanh(inward / (1.5 * sigma[:, None]))) / 2
         cover = np.outer(top * bottom, left * right)[..., None].astype(np.float32)
         canvas += cover * ((_COLOURS[label] + rng.uniform(-20, 15, 3)).astype(np.float32) - canvas)
-        across = (
-            np.exp(-((inward / (1.5 * sigma[:, None])) ** 2) / 2) * sigma[:, None] / _SIGMA_RANGE[1]
-        )
+        across = np.exp(-((inward / (1.5 * sigma[:, None])) ** 2) / 2) * sigma[:, None] / _MAX_SIGMA
         sides = (
             np.outer(top * bottom, across[0] + across[2]),
             np.outer(across[1] + across[3], left * right),

@@ -1,4 +1,4 @@
-"""What calibrations, certificates and embeddings share: a versioned JSON file, tied to one model."""
+"""What calibrations, certificates and embeddings share: versioned JSON, tied to one model."""
 
 import hashlib
 from typing import Any, Self

@@ -50,7 +50,7 @@ class Examples(torch.utils.data.Dataset):
     def __getitem__(self, key: tuple[int, int]) -> dict[str, Any]:
         """An unreadable image gives way to the next, and is named under "skipped"."""
         row, seed = key
-        skipped = []
+        skipped: list[str] = []
         for offset in range(_SUBSTITUTES):
             example = self.examples[(row + offset) % len(self.examples)]
             try:

@@ -156,7 +156,7 @@ class Run:
                     self._save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
                 if _is_due(trainer.iteration, self.cfg.TEST.EVAL_PERIOD):
                     _record(self.evaluate())
-            yield
+            yield trainer.iteration
             began = time.perf_counter()
 
     def _calibrate(self) -> None:
@@ -221,7 +221,7 @@ def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkp
     found = comm.all_gather(latest_checkpoint(folder))
     if found[0] and not resume and not eval_only:
         raise InputError(
-            f"{folder} holds an earlier run. Go on with it by --resume, or choose another OUTPUT_DIR."
+            f"{folder} holds an earlier run. Go on with --resume, or choose another OUTPUT_DIR."
         )
     if resume and any(found) and not all(found):
         raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")

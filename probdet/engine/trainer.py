@@ -30,17 +30,22 @@ class Trainer:
         self.network: nn.Module = model
         if comm.get_world_size() > 1:
             devices = [model.device] if on_gpu else None
-            self.network = DistributedDataParallel(model, devices, broadcast_buffers=False)
+            # A config may leave a pyramid level unused.
+            self.network = DistributedDataParallel(
+                model, devices, broadcast_buffers=False, find_unused_parameters=True
+            )
 
     def step(self, batch: Inputs) -> None:
         """Update the weights, or raise and leave them as they were if the loss is not finite."""
         # Seeding each step leaves no random state to save.
         seed = np.random.SeedSequence([self.cfg.SEED, self.iteration, comm.get_rank()])
         torch.manual_seed(seed.generate_state(1)[0])
-        losses = self._losses(batch)
+        # TorchScript rewrites Detectron2's focal loss after a few calls, changing its rounding.
+        with torch.jit.optimized_execution(False):
+            losses = self._losses(batch)
         self._record(losses, batch)
         self.optimizer.zero_grad()
-        self.scaler.scale(sum(losses.values())).backward()
+        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         self.scaler.unscale_(self.optimizer)
         # The scaler expects overflows, and skips those steps itself.
         if not clip_gradients(self.cfg, self.model).isfinite() and not self.scaler.is_enabled():

@@ -41,7 +41,7 @@ class Weights:
         classes: those that the weights predict, if the file says so.
         naming: "exact", "suffix" for a backbone named from its own root, or "caffe2".
         converted: they come from timm or transformers, whose inputs are normalised RGB.
-        fitted_on, origin, calibration: a probdet checkpoint's excluded images, config and calibration.
+        fitted_on, origin, calibration: from a probdet checkpoint; `origin` is its config.
     """
 
     state: State
@@ -61,7 +61,7 @@ class Weights:
             cfg.merge_from_list([key, value_of(self.origin, key)])
 
     def load_into(self, model: GaussianDetector, may_lack: tuple[str, ...] = ()) -> None:
-        """Load all of the model, apart from missing parameters whose names start with `may_lack`."""
+        """Load the whole model. Only parameters whose names start with `may_lack` may be absent."""
         wanted, state = model.state_dict(), self.state
         if self.naming != "exact":
             logging.getLogger(align_and_update_state_dicts.__module__).setLevel(logging.WARNING)

@@ -30,7 +30,7 @@ class CocoEvaluation:
     def __init__(
         self, found: Aligned, taus: Sequence[float] | None = None, limit: int = 100
     ) -> None:
-        """Given `taus`, only matches: at those thresholds, for all sizes, and `limit` per image and class."""
+        """With `taus`, only match: at those, for all sizes, and `limit` per image and class."""
         self.gt = gt = with_ancestors(found.gt) if found.gt.parents else found.gt
         self._count = len(found)
         self._rows = np.flatnonzero(is_verified(found.gt, found.image, found.label))

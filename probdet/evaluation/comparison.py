@@ -112,7 +112,7 @@ def compare(
         blocks = [statistics(weights) for weights in bootstrap.resamples(images, resamples, seed)]
         draws[name] = {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
 
-    first, metrics = next(iter(reports)), {}
+    first, metrics = next(iter(reports)), dict[str, Any]()
     for key in values[first]:
         metrics[key] = entries = {}
         for name in reports:

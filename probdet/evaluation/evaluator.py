@@ -92,7 +92,7 @@ def evaluate(
     }
     sections["further"], notes = further.compute(metrics, found, kept)
     sections["notes"] += notes
-    if "accepted" in predictions.extras:
+    if "certificate" in predictions.metadata.applied and "accepted" in predictions.extras:
         sections["further"]["certificate"] = acceptance(found, predictions)
     if in_distribution is not None:
         sections["further"]["shift"] = against_familiar(details, in_distribution.details)

@@ -35,7 +35,7 @@ def score_matches(found: Aligned, matches: Matches, jitter: float = 0.0) -> Scor
     scores["reg_mse"] = (residual**2).mean(1)
     for start in range(0, len(matches), _BLOCK):
         block = slice(start, start + _BLOCK)
-        rows, values = matches.detection[block], {}
+        rows, values = matches.detection[block], Scores()
         if found.probs is not None:
             values |= _class_scores(found.probs[rows], label[block], found.softmax)
         if found.covariance is not None:

@@ -5,7 +5,7 @@ Shapes: B images, R boxes, K classes, C channels.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -73,8 +73,11 @@ class GaussianDetector(nn.Module):
     nms_threshold: float | None
     max_detections: int
     num_classes: int
-    preprocess_image: Any
     device: torch.device
+
+    if TYPE_CHECKING:  # Detectron2's base classes have no types for the attributes that they add
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def encode(self, images: ImageList) -> Any:
         """All that comes before the first dropout layer of `dropout_scope`."""

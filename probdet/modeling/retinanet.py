@@ -104,7 +104,9 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         label, score, probs, coded = zip(
             *(self._best(level, image) for level in levels), strict=True
         )
-        return Proposed(*map(torch.cat, (label, score, probs)), CodedBoxes.concatenate(coded))
+        return Proposed(
+            torch.cat(label), torch.cat(score), torch.cat(probs), CodedBoxes.concatenate(coded)
+        )
 
     def _best(self, level: _Level, image: int) -> Proposed:
         """The level's top (anchor, class) pairs. Few anchors get as far as a whole sigmoid."""

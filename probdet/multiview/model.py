@@ -15,7 +15,7 @@ from probdet.retrieval.embedding import normalised
 
 
 def pair_logits(weights: Mapping[str, Array], a: Array, b: Array, move: Array) -> Array:
-    """For NumPy and torch: a linear classifier on the mean view, corrected by the pair as a whole."""
+    """For NumPy and torch: a linear classifier on the mean view, corrected by the whole pair."""
     inputs = namespace(a).concatenate([(a + b) / 2, abs(a - b), move], -1)
     hidden = (inputs @ weights["hidden"] + weights["hidden_bias"]).clip(min=0)
     return (a + b) / 2 @ weights["linear"] + hidden @ weights["output"] + weights["bias"]

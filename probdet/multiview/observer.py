@@ -108,7 +108,7 @@ def recognise(
     plan: str = "predicted",
     steps: int = 1,
 ) -> list[dict[str, Any]]:
-    """For each object of a table: its belief, and a path on from its last view if that has a pose."""
+    """For each object of a table: its belief, and a path on from its last view's pose, if any."""
     ids, index = column(views, "object_id", "give a CSV of views"), object_index(views)
     features, poses, results = features_of(views), poses_of(views), []
     for rows in groups(index, index.max(initial=-1) + 1):

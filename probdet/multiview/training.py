@@ -62,9 +62,8 @@ def _pairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Random pairs of rows of one object, now and then a row with itself."""
     order, a = np.argsort(index, kind="stable"), rng.integers(len(index), size=count)
-    return a, order[
-        rng.integers(*(index[order].searchsorted(index[a], side) for side in ("left", "right")))
-    ]
+    count_of = np.bincount(index)
+    return a, order[(np.cumsum(count_of) - count_of)[index[a]] + rng.integers(count_of[index[a]])]
 
 
 def _fit_network(

@@ -40,8 +40,8 @@ class Extractor:
         """`objects` with a `feature` column, given each one's row in `source`."""
         if not len(objects):
             raise InputError(f"{objects.source} has no boxes to describe.")
-        work = zip(source.images.file_name, groups(image, len(source)), strict=True)
-        work = [(source.folder / name, rows) for name, rows in work if len(rows)]
+        listed = zip(source.images.file_name, groups(image, len(source)), strict=True)
+        work = [(source.folder / name, rows) for name, rows in listed if len(rows)]
         crops = (
             _crops(read_image(path), objects.mean[rows])
             for path, rows in progress(work, "Features")

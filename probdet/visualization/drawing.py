@@ -103,7 +103,7 @@ def draw_all(
         Path(out),
         groups(image[shown], len(source))[:limit],
     )
-    skipped, taken = 0, set()
+    skipped, taken = 0, set[str]()
     for own, name in zip(
         progress(rows, "Drawing", unit="image"), source.images.file_name, strict=False
     ):

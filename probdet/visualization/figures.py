@@ -56,6 +56,10 @@ def _style(index: int, name: str) -> dict[str, Any]:
     }
 
 
+def _also(style: dict[str, Any], label: str, **changes: Any) -> dict[str, Any]:
+    return style | {"label": f"{style['label'] or ''} {label}", **changes}
+
+
 def _each(reports: Reports) -> Iterator[tuple[Report, dict[str, Any]]]:
     named = {"": reports} if isinstance(reports, Report) else reports
     return ((report, _style(index, name)) for index, (name, report) in enumerate(named.items()))
@@ -102,20 +106,11 @@ def box_reliability(reports: Reports) -> Figure:
             continue
         distance = np.sort(report.details.scores["mahalanobis"][on_object(report.details)])
         inside = distance.searchsorted(radius, "right") / len(distance)
-        axes.plot(
-            stated,
-            inside,
-            markevery=4,
-            **style | {"label": f"{style['label'] or ''} Gaussian radii"},
-        )
+        axes.plot(stated, inside, markevery=4, **_also(style, "Gaussian radii"))
         if report.regions_calibrated:
             held = distance.searchsorted(report.region_radii, "right") / len(distance)
-            stars = {
-                "marker": "*",
-                "markersize": 12,
-                "label": f"{style['label'] or ''} calibrated radii",
-            }
-            axes.plot(gaussian.REGION_LEVELS, held, linestyle="", **style | stars)
+            stars = _also(style, "calibrated radii", marker="*", markersize=12)
+            axes.plot(gaussian.REGION_LEVELS, held, linestyle="", **stars)
     return _finish(figure, axes, (0, 1))
 
 
@@ -131,9 +126,7 @@ def entropy_by_partition(reports: Reports) -> Figure:
                 x = place + 0.6 * (index - (len(styled) - 1) / 2) / len(styled)
                 low, first, median, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
                 axes.vlines([x, x], [low, first], [high, third], style["color"], linewidths=[1, 9])
-                axes.plot(
-                    x, median, markerfacecolor="white", linestyle="", **style | {"markersize": 6}
-                )
+                axes.plot(x, median, markerfacecolor="white", linestyle="", **style)
                 style["label"] = None
     axes.set_xticks(range(len(PARTITIONS)), [name.replace("_", "\n") for name in PARTITIONS])
     axes.set_xlim(-0.5, len(PARTITIONS) - 0.5)

@@ -16,12 +16,12 @@ _SLACK = 0.04  # a gap between two shares that is not worth a remark
 def of_report(report: Report) -> Iterator[str]:
     counts, ap = report.counts, report.ap
     if ap["AP"] is not None:
-        yield f"On {report.images} images, AP is {ap['AP']:.3f}, and {ap['AP50']:.3f} at an IoU of 0.5."
+        yield f"On {report.images} images, AP is {ap['AP']:.3f} and AP50 is {ap['AP50']:.3f}."
     yield (
-        f"From a score of {number(report.score_threshold or 0.0)}, there are {counts['true_positive']} "
-        f"true positives, {counts['duplicate']} duplicates, {counts['localization_error']} "
-        f"localization errors and {counts['false_positive']} false positives; {counts['missed']} "
-        "objects are missed."
+        f"From a score of {number(report.score_threshold or 0.0)}, there are "
+        f"{counts['true_positive']} true positives, {counts['duplicate']} duplicates, "
+        f"{counts['localization_error']} localization errors and {counts['false_positive']} "
+        f"false positives; {counts['missed']} objects are missed."
     )
     yield from _on_scores(report)
     yield from _on_regions(report)
@@ -32,7 +32,10 @@ def of_report(report: Report) -> Iterator[str]:
         verdict = (
             "sigma warns of poor boxes" if bad > 1.2 * good else "sigma does not warn of poor boxes"
         )
-        yield f"Sigma averages {good:.1f} px on true positives and {bad:.1f} px on localization errors: {verdict}."
+        yield (
+            f"Sigma averages {good:.1f} px on true positives and {bad:.1f} px on localization "
+            f"errors: {verdict}."
+        )
 
 
 def _on_scores(report: Report) -> Iterator[str]:
@@ -60,7 +63,10 @@ def _on_regions(report: Report) -> Iterator[str]:
     )
     kind = "calibrated" if report.regions_calibrated else "Gaussian"
     advice = "" if report.regions_calibrated or not tails else " “probdet calibrate” can mend that."
-    yield f"The {kind} 90% regions hold {most:.0%} of true boxes, and the 50% regions {half:.0%}: {verdict}.{advice}"
+    yield (
+        f"The {kind} 90% regions hold {most:.0%} of true boxes, and the 50% regions {half:.0%}: "
+        f"{verdict}.{advice}"
+    )
 
 
 def _side(gap: float) -> int:
@@ -88,5 +94,6 @@ def of_sweep(sweep: Sweep) -> Iterator[str]:
         f"{LABELS.get(k, k)} from {number(curves[k][0])} to {number(curves[k][-1])}"
         for k in ("AP", "reg_entropy", "coverage_90")
     )
-    yield f"From clean images to severity {last}: {'; '.join(ends)}. The rest of this page is on clean images."
+    yield f"From clean images to severity {last}: {'; '.join(ends)}."
+    yield "The rest of this page is on the clean images."
     yield from of_report(sweep.reports[0])

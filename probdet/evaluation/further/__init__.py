@@ -1,4 +1,4 @@
-"""Metrics that are computed on request. Each module's `compute(everything, kept)` gives sections."""
+"""Metrics computed on request. Each module's `compute(everything, kept)` gives sections."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -39,7 +39,8 @@ def compute(
     names: list[str], everything: Aligned, kept: Aligned
 ) -> tuple[dict[str, Any], list[str]]:
     """The sections, and a note for each metric that these predictions do not allow."""
-    sections, notes = {}, []
+    sections: dict[str, Any] = {}
+    notes = []
     for name in names:
         module, probabilistic = METRICS[name]
         try:

@@ -12,7 +12,7 @@ def best_assignment_costs(cost: np.ndarray, limit: int, margin: float = np.inf) 
 
     `cost` has no more rows than columns, and is infinite where a pair is not allowed.
     """
-    tiebreak, found = count(), []
+    tiebreak, found = count(), list[float]()
     # Entries: cost, tiebreak, cost of the fixed rows, matrix of the free rows, their columns.
     queue: list[tuple[float, int, float, np.ndarray, np.ndarray]] = []
 

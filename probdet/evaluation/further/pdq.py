@@ -55,15 +55,13 @@ def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
             size = int(gt.images.width[image]), int(gt.images.height[image])
             totals += _image_totals(kept[found], gt[objects], size, len(kinds))
     return {
-        kind: _section(*total, len(kept), len(gt))
-        for kind, total in zip(kinds, totals, strict=True)
+        kind: _section(total, len(kept), len(gt)) for kind, total in zip(kinds, totals, strict=True)
     }
 
 
-def _section(
-    tp: float, pair: float, spatial: float, label: float, found: int, objects: int
-) -> dict[str, Any]:
-    tp, everything = round(tp), found + objects - round(tp)
+def _section(totals: np.ndarray, found: int, objects: int) -> dict[str, Any]:
+    tp, (pair, spatial, label) = round(totals[0]), totals[1:]
+    everything = found + objects - tp
     return {
         "pdq": pair / everything if everything else None,
         "spatial": spatial / tp if tp else None,

@@ -51,7 +51,7 @@ def mix(runs: Sequence[Predictions]) -> Predictions:
 
 def _clusters(boxes: Predictions, run: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The best free box takes the closest free box of its class from each other run."""
-    cluster, seeds = np.full(len(boxes), -1), []
+    cluster, seeds = np.full(len(boxes), -1), list[int]()
     for seed in range(len(boxes)):
         if cluster[seed] >= 0:
             continue
