@@ -35,8 +35,11 @@ def usual(gt: GroundTruth, fields: list[list[dict]]) -> None:
 
 def compare(images: int) -> None:
     gt, predictions = make_workload(images)
-    stored = ours(gt, predictions).values("predictions.detections", raw=True)
-    fields = [[{k: v for k, v in label.items() if k[0] != "_"} for label in own] for own in stored]
+    stored = ours(gt, predictions).values("predictions.detections")
+    fields = [
+        [{k: v for k, v in label.to_dict().items() if k[0] != "_"} for label in own]
+        for own in stored
+    ]
     jobs = {"add_samples": lambda: usual(gt, fields), "probdet": lambda: ours(gt, predictions)}
     seconds = median_seconds(jobs, repeats=1)
     rates = ", ".join(f"{name} {len(predictions) / value:.0f}/s" for name, value in seconds.items())

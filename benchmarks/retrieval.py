@@ -33,7 +33,7 @@ SEEDS = 5
 METHODS: dict[str, dict[str, Any] | None] = {
     "raw features": None,
     "softmax": {"weight": 0},
-    "softmax + center": {"metric": center_loss, "weight": 0.01},
+    "softmax + center": {"metric": center_loss, "weight": 0.1},
     "softmax + triplet-center": {},
 }
 Splits = Iterator[tuple[Predictions, Predictions]]

@@ -93,6 +93,8 @@ HARMLESS = {
     "ids written as floats": renumber("image_id", "images", float),
     "category id 0": renumber("category_id", "categories", lambda i: i - 1),
     "category id 10^9": renumber("category_id", "categories", lambda i: i * 10**9),
+    "category ids as text": renumber("category_id", "categories", lambda i: str(i + 8)),
+    "an unknown size": lambda gt, _: update(gt["images"], width=float("nan")),
     "annotation id 0, repeated": lambda gt, _: update(gt["annotations"], id=0),
     "no info, area or iscrowd": lambda gt, _: [
         gt.pop("info"),

@@ -72,9 +72,11 @@ def test_a_large_weight_does_not_collapse_unnoticed():
     train, held = objects(400, 0), objects(200, 1)
     vectors = fit_embedding(train, weight=1000)(held.extras["feature"])
     assert mean_average_precision(vectors, held.category_id) > 0.9
-    clear = train.replace(extras={"feature": train.extras["feature"][:, :8].copy()})
-    with pytest.raises(probdet.InputError, match="collapsed"):
-        fit_embedding(clear, weight=1e6, metric=center_loss)
+    # The center loss alone is least where all is one point. With many classes it gets there.
+    clear = objects(400, 0, classes=8)
+    clear = clear.replace(extras={"feature": np.tile(clear.extras["feature"][:, :8], 8)})
+    with pytest.raises(probdet.InputError, match="collapses"):
+        fit_embedding(clear, weight=1e6, dimensions=2, metric=center_loss)
 
 
 def test_the_audit_finds_flipped_labels_and_spares_a_lone_class():

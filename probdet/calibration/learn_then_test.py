@@ -40,5 +40,5 @@ def loosest_certified(design: np.ndarray, test: np.ndarray, delta: float) -> int
 def units_needed(all_margins: np.ndarray, delta: float) -> float:
     """About how many test units like these would pass, or infinity if none would."""
     growth = max(np.log1p(bet * all_margins).mean(0).max() for bet in _BETS)
-    # Twice what passes half of the time, so that it passes most of the time.
-    return 2 * math.log(1 / delta) / growth if growth > 0 else math.inf
+    # This growth is the best in hindsight, and passes half of the time; thrice is mostly enough.
+    return 3 * math.log(1 / delta) / growth if growth > 0 else math.inf

@@ -72,7 +72,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         if (usable := min(confident.sum(), correct.sum())) < MIN_BOXES:
             raise InputError(
                 f"{predictions.source} has only {usable} correct detections with a score of "
-                f"{score_threshold:.3f} or more, and calibration needs {MIN_BOXES}. Use more images."
+                f"{score_threshold:.3f} or more, but it takes {MIN_BOXES}. Use more images."
             )
 
         scores = ScoreMap.fit(found.score[counts], correct[counts])

@@ -4,6 +4,7 @@ A module's docstring is its help, and it imports heavy libraries only inside `ru
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -65,6 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0, 1 if some images were skipped, or 2 for a mistake in the input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not know a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0

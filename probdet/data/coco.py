@@ -82,16 +82,22 @@ def _images(records: list[_Image], path: Path) -> Images:
     return Images.of(
         [image.id for image in records],
         [(image.file_name or "").replace("\\", "/") for image in records],
-        [image.width or 0 for image in records],
-        [image.height or 0 for image in records],
+        [_side(image.width) for image in records],
+        [_side(image.height) for image in records],
     )
+
+
+def _side(pixels: float | None) -> float:
+    return pixels if pixels is not None and 0 < pixels < 2**31 else 0  # NaN is "unknown" too
 
 
 def _classes(records: list[_Category], path: Path) -> Classes:
     if not records:
         raise InputError(f"{path} lists no categories; add them.")
     _check_ids([category.id for category in records], f"{path}: category ids")
-    ordered = sorted(records, key=lambda category: category.id)
+    # Class vectors follow this order, so "10" must come after "9".
+    numeric = all(str(category.id).isdecimal() for category in records)
+    ordered = sorted(records, key=lambda category: int(category.id) if numeric else category.id)
     names = (str(c.id if c.name is None else c.name) for c in ordered)
     return Classes(tuple(c.id for c in ordered), tuple(names))
 

@@ -119,7 +119,8 @@ def _problem(record: Any, layout: Layout) -> str:
             size = -1
         if size != math.prod(shape):
             found = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"
-            return f"{key} must hold {math.prod(shape)} numbers, but {found}."
+            wanted = f"hold {math.prod(shape)} numbers" if shape else "be a number"
+            return f"{key} must {wanted}, but {found}."
     return ""
 
 

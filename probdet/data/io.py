@@ -15,7 +15,7 @@ from probdet.progress import progress
 
 _PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
 _BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
-_VALUES_PER_PART = 1 << 21  # about 10 MB, however long the class vectors are
+_VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors are
 
 
 def existing(path: PathLike) -> Path:

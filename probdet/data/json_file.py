@@ -1,6 +1,7 @@
 """A whole JSON file, checked against a type."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ def _parse(raw: bytes, path: Path) -> Any:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not Unicode text; save it as UTF-8.") from None
     except json.JSONDecodeError as error:
-        at_end = len(error.doc.rstrip()) - error.pos < 8 or error.msg.startswith("Unterminated")
-        cause = "is truncated" if at_end and error.msg != "Extra data" else "is not valid JSON"
+        rest = error.doc[error.pos :].strip()
+        at_end = re.fullmatch(r"[\w.+-]*", rest) or error.msg.startswith("Unterminated")
+        cause = "is truncated" if at_end else "is not valid JSON"
         raise InputError(f"{path} {cause} ({error}). Write or copy it again.") from None

@@ -40,7 +40,7 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
                 items.clear()  # the parser can be used again only once its objects are gone
             if stuck and (not block or len(rest) > MAX_RECORD_BYTES):
                 break
-    if rest.strip() != b"]":
+    if rest.strip().removeprefix(b",").lstrip() != b"]":
         cut_off = not block and not re.search(rb"\}\s*\]\s*\Z", rest[-4096:])
         cause = "the file is truncated" if cut_off else f"invalid JSON ({problem})"
         raise InputError(f"{path}, record {count}: {cause}. Write or copy it again.")
@@ -53,8 +53,8 @@ def _after_bracket(start: bytes, path: Path) -> bytes:
     if not start:
         raise InputError(f"{path} is empty. A file with no detections holds [].")
     raise InputError(
-        f"{path} is not a JSON list of detections. If it is the ground truth, the files are in "
-        "the wrong order: the ground truth comes first."
+        f"{path} does not start with [, as a list of detections does. If it is the ground "
+        "truth, the files are in the wrong order: the ground truth comes first."
     )
 
 

@@ -69,8 +69,7 @@ def _read(path: Path) -> Predictions:
 def _arrays(table: pa.Table, path: Path, first: int) -> dict[str, np.ndarray]:
     where = f"{path}, record"
     arrays = {
-        name: _to_numpy(table[name].combine_chunks(), name, where, first)
-        for name in table.column_names
+        name: _to_numpy(_whole(table[name]), name, where, first) for name in table.column_names
     }
     for name in REQUIRED[:2]:
         if arrays[name].dtype != np.int64:
@@ -92,6 +91,10 @@ _SHAPES = {
 }
 
 
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which copies
+
+
 def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
     shape = [len(array)]
     while True:
@@ -105,6 +108,8 @@ def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
             uneven = lengths != lengths.flat[0]
             refuse(uneven, where, f"{name} has another length than in the records before.", first)
             shape.append(lengths.flat[0])
+        elif pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+            return np.from_dlpack(array).reshape(shape)  # `to_numpy` would import pandas
         else:
             return array.to_numpy(zero_copy_only=False).reshape(shape)
         array = array.values

@@ -46,7 +46,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "FREEZE_DETECTOR": False,
             "HEAD": {"HIDDEN": 128, "DROPOUT": 0.0},
             "HEAD_FIT": {
-                "EPOCHS": 12,
+                "EPOCHS": 24,
                 "BATCH": 256,
                 "LR": 0.003,
                 "WEIGHT_DECAY": 0.1,

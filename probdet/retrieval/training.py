@@ -1,5 +1,7 @@
 """Fitting an embedding on frozen features, and auditing labels with it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -11,14 +13,14 @@ from probdet.retrieval.embedding import Embedding, normalised, pooled
 from probdet.retrieval.loss import CenterLoss, EmbeddingHead, triplet_center_loss
 from probdet.retrieval.search import mean_average_precision
 
-WEIGHT, MARGIN, DIMENSIONS = 0.1, 5.0, 128
+WEIGHT, MARGIN, DIMENSIONS = 0.1, 100.0, 128
 
 _BATCH = 128
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 15, 300, 10_000
 _RATE, _DECAY, _DROPOUT = 2e-3, 0.05, 0.2
 _MAX_VIEWS = 4  # pooled for one training example
 _FOLDS = 5
-_CHECKED = 2000
+_MIN_CHECKED, _MAX_CHECKED = 50, 2000
 
 
 def fit_embedding(
@@ -29,23 +31,36 @@ def fit_embedding(
     seed: int = 0,
     metric: CenterLoss = triplet_center_loss,
 ) -> Embedding:
-    """Softmax plus `weight` times the triplet-center loss. Refuses a result that has collapsed."""
+    """Softmax plus `weight` times the triplet-center loss. Refuses settings that collapse it."""
     if weight < 0 or margin < 0 or dimensions < 2:
         raise InputError(
             "The weight and the margin cannot be negative, nor the dimensions below 2."
         )
-    embedding = _fit(objects, weight, margin, dimensions, seed, metric)
-    rows = np.random.default_rng(seed).permutation(len(objects))[:_CHECKED]
-    raw, label = features_of(objects)[rows], class_labels(objects)[1][rows]
-    before, after = (
-        mean_average_precision(x, label, object_index(objects)[rows]) for x in (raw, embedding(raw))
+    class_labels(objects)
+    fit = partial(
+        _fit, weight=weight, margin=margin, dimensions=dimensions, seed=seed, metric=metric
     )
-    if after < before - 0.05 or not np.isfinite(embedding.weight).all():
+    held = _folds(objects, seed) == 0
+    if held.sum() < _MIN_CHECKED or len(set(objects.category_id[~held].tolist())) < 2:
+        return fit(objects)
+    checked = objects[np.flatnonzero(held)[:_MAX_CHECKED]]
+    raw, same = features_of(checked), (checked.image_id, object_index(checked))
+    before, after = (
+        mean_average_precision(vectors, checked.category_id, *same)
+        for vectors in (raw, fit(objects[~held])(raw))
+    )
+    if after < before - 0.05:
         raise InputError(
-            f"The embedding has collapsed: even on its training set, retrieval mAP fell from "
-            f"{before:.2f} to {after:.2f}. Lower --weight from {weight:g}, or raise --dimensions."
+            f"The embedding collapses: on held-out objects, retrieval mAP falls from {before:.2f} "
+            f"to {after:.2f}. Lower --weight from {weight:g}, or search the raw features."
         )
-    return embedding
+    return fit(objects)
+
+
+def _folds(objects: Predictions, seed: int) -> np.ndarray:
+    """Each row's fold. Objects stay whole, or else images do."""
+    unit = object_index(objects) if "object_id" in objects.extras else dense_codes(objects.image_id)
+    return (np.random.default_rng(seed).permutation(unit.max() + 1) % _FOLDS)[unit]
 
 
 def _fit(
@@ -99,8 +114,7 @@ def audit_labels(objects: Predictions, seed: int = 0) -> np.ndarray:
     Above 0, another class is nearer than its own. NaN where its class has no other example.
     """
     class_labels(objects)
-    unit = object_index(objects) if "object_id" in objects.extras else dense_codes(objects.image_id)
-    fold = (np.random.default_rng(seed).permutation(unit.max() + 1) % _FOLDS)[unit]
+    fold = _folds(objects, seed)
     suspicion = np.full(len(objects), np.nan)
     for own in (fold == index for index in np.unique(fold)):
         if len(set(objects.category_id[~own].tolist())) > 1:

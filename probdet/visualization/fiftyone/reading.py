@@ -61,17 +61,26 @@ def named(predictions: Predictions, dataset: Any) -> Predictions:
 
 
 def _labels(
-    samples: Any, field: str, images: Images
-) -> tuple[list[dict[str, Any]], np.ndarray, np.ndarray]:
-    """The field's detections as documents, with their image rows and their corners in pixels."""
+    samples: Any, field: str, images: Images, names: list[str]
+) -> tuple[dict[str, list], np.ndarray, np.ndarray]:
+    """These attributes of the field's detections, their image rows, and their corners in pixels."""
     if not samples.has_field(f"{field}.detections"):
         raise InputError(f"The dataset has no Detections field {field!r}.")
-    by_image = [own or [] for own in samples.values(f"{field}.detections", raw=True)]
-    labels = [label for own in by_image for label in own]
-    image = np.repeat(np.arange(len(by_image)), [len(own) for own in by_image])
-    scale = np.stack([images.width, images.height] * 2, 1)[image]
-    xywh = np.array([label["bounding_box"] for label in labels]).reshape(-1, 4) * scale
-    return labels, image, from_xywh(xywh.round(9))
+    boxes, *others = samples.values(
+        [f"{field}.detections.{name}" for name in ("bounding_box", *names)]
+    )
+    counts = [len(own or ()) for own in boxes]
+
+    def flat(by_image: list) -> list:
+        return [
+            x for own, count in zip(by_image, counts, strict=True) for x in own or [None] * count
+        ]
+
+    image = np.repeat(np.arange(len(counts)), counts)
+    xywh = (
+        np.array(flat(boxes)).reshape(-1, 4) * np.stack([images.width, images.height] * 2, 1)[image]
+    )
+    return dict(zip(names, map(flat, others), strict=True)), image, from_xywh(xywh.round(9))
 
 
 def read_ground_truth(
@@ -79,8 +88,8 @@ def read_ground_truth(
 ) -> GroundTruth:
     """A `Detections` field. `classes` adds those that the model knows but no object has."""
     images = images or images_of(samples)
-    labels, image, box = _labels(samples, field, images)
-    names = np.array([label["label"] for label in labels], object)
+    labels, image, box = _labels(samples, field, images, ["label", "area", "iscrowd", "IsGroupOf"])
+    names = np.array(labels["label"], object)
     everything = sorted(set(names))
     if classes is not None and set(everything) <= set(classes.names):
         everything = list(classes.names)
@@ -88,10 +97,8 @@ def read_ground_truth(
         image=image,
         label=positions(names, np.array(everything, object)),
         box=box,
-        area=np.array(
-            [label.get("area") or own for label, own in zip(labels, area(box), strict=True)]
-        ),
-        crowd=np.array([bool(x.get("iscrowd") or x.get("IsGroupOf")) for x in labels], bool),
+        area=np.array([given or own for given, own in zip(labels["area"], area(box), strict=True)]),
+        crowd=np.array([labels["iscrowd"], labels["IsGroupOf"]], bool).any(0),
         images=images,
         classes=Classes(tuple(range(len(everything))), tuple(everything)),
         source=f"the field {field}",
@@ -104,12 +111,10 @@ def read_predictions(samples: Any, field: str = "predictions") -> Predictions:
         raise InputError(f"The field {field!r} was not written by probdet.")
     stored = json.loads(samples.info[f"probdet_{field}"])
     images = images_of(samples)
-    labels, image, mean = _labels(samples, field, images)
-    if any("probdet_row" not in label for label in labels):
+    labels, image, mean = _labels(samples, field, images, ["confidence", *stored["columns"]])
+    if None in labels["probdet_row"]:
         raise InputError(f"The field {field!r} has boxes that were added by hand; filter them out.")
-    columns = {
-        key.removeprefix("probdet_"): [label[key] for label in labels] for key in stored["columns"]
-    }
+    columns = {key.removeprefix("probdet_"): values for key, values in labels.items()}
     image_id = id_array(columns["image_id"])
     # The predictions' own ids, where they differ from the samples'.
     ids = dict(zip(image.tolist(), image_id.tolist(), strict=True))
@@ -120,12 +125,12 @@ def read_predictions(samples: Any, field: str = "predictions") -> Predictions:
     found = Predictions(
         image_id=image_id,
         category_id=id_array(columns["category_id"]),
-        score=np.array([label["confidence"] for label in labels]),
+        score=np.array(columns["confidence"], float),
         mean=mean,
         covariance=np.array(columns["covariance"]).reshape(-1, 4, 4)
         if "covariance" in columns
         else None,
-        probs=np.array(columns["probs"], np.float32) if labels and "probs" in columns else None,
+        probs=np.array(columns["probs"], np.float32) if len(image) and "probs" in columns else None,
         extras={
             k.removeprefix("extra_"): np.array(v)
             for k, v in columns.items()
