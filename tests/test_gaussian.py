@@ -76,6 +76,7 @@ def test_energy_gradient_holds_at_equal_eigenvalues_and_zero_error():
 def test_energy_score_shapes():
     assert energy_score(np.zeros((0, 4)), np.zeros((0, 4, 4)), np.zeros((0, 4))).shape == (0,)
     assert energy_score(np.ones((3, 1, 4)), np.eye(4), np.zeros((5, 4))).shape == (3, 5)
+    assert energy_score(torch.ones(2, 4), np.eye(4), [0, 0, 0, 0]).dtype == torch.float32
     assert np.isnan(energy_score(np.full(4, np.nan), np.eye(4), np.zeros(4)))
     with pytest.raises(ValueError, match="covariances"):
         energy_score(np.zeros((2, 4)), np.ones((2, 4)), np.zeros((2, 4)))

@@ -4,6 +4,8 @@ import numpy as np
 
 from probdet.calibration.features import sigmoid
 
+_MAX_ROWS = 100_000  # more would hardly move a dozen weights
+
 
 def fit_logistic(
     inputs: np.ndarray,
@@ -14,6 +16,10 @@ def fit_logistic(
 ) -> np.ndarray:
     """Weights (F,) for sigmoid(offset + inputs @ weights), each at least its `lower` bound."""
     from scipy.optimize import Bounds, minimize
+
+    if len(target) > _MAX_ROWS:
+        rows = np.random.default_rng(0).choice(len(target), _MAX_ROWS, replace=False)
+        inputs, target, offset = inputs[rows], target[rows], offset[rows]
 
     def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
         z = offset + inputs @ weights

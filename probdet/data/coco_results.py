@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 import simdjson
 
 from probdet.data.columns import id_array
@@ -125,7 +126,7 @@ def _problem(record: Any, layout: Layout) -> str:
 
 
 def write(parts: Iterable[Predictions], path: Path) -> None:
-    encoder, separator = msgspec.json.Encoder(), b""
+    separator = b""
     with path.open("wb") as file:
         file.write(b"[")
         for part in filter(len, parts):
@@ -135,12 +136,15 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
             if not separator:
                 extras = {k: (v.shape[1:], v.dtype.name) for k, v in part.extras.items()}
                 records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
-            file.write(separator + b",\n".join(map(encoder.encode, records)))
+            # orjson reads the arrays directly, and gives float32 only the digits that it has.
+            lines = (orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) for record in records)
+            file.write(separator + b",\n".join(lines))
             separator = b",\n"
         file.write(b"]\n")
 
 
-def _json_values(column: np.ndarray) -> list[Any]:
+def _json_values(column: np.ndarray) -> Iterable[Any]:
     if column.dtype.kind == "f" and not np.isfinite(column).all():  # JSON has no such numbers
         column = np.where(np.isfinite(column), column.astype(object), column.astype(str))
-    return column.tolist()
+    plain = column.ndim == 1 or column.dtype.kind not in "fiub"
+    return column.tolist() if plain else np.ascontiguousarray(column)

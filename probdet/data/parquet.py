@@ -23,6 +23,12 @@ from probdet.data.validation import refuse
 from probdet.errors import InputError
 
 _MAX_METADATA_BYTES = 1 << 30
+_SHAPES = {
+    "bbox": lambda shape: shape == (4,),
+    "score": lambda shape: shape == (),
+    "cls_prob": lambda shape: len(shape) == 1 and shape[0] > 0,
+    "bbox_covar": lambda shape: shape in ((4, 4), (16,)),
+}
 
 
 def read(path: Path) -> Predictions:
@@ -48,7 +54,7 @@ def _read(path: Path) -> Predictions:
         return no_predictions(metadata, str(path))
 
     def read_group(group: int) -> Predictions:
-        with pq.ParquetFile(path, metadata=footer) as file:
+        with pq.ParquetFile(path, metadata=footer, pre_buffer=False) as file:
             table = file.read_row_group(group, use_threads=False)
         return from_records(_arrays(table, path, starts[group]), metadata, str(path), starts[group])
 
@@ -81,14 +87,6 @@ def _arrays(table: pa.Table, path: Path, first: int) -> dict[str, np.ndarray]:
     if "bbox_covar" in arrays:
         arrays["bbox_covar"] = arrays["bbox_covar"].reshape(-1, 4, 4)
     return arrays
-
-
-_SHAPES = {
-    "bbox": lambda shape: shape == (4,),
-    "score": lambda shape: shape == (),
-    "cls_prob": lambda shape: len(shape) == 1 and shape[0] > 0,
-    "bbox_covar": lambda shape: shape in ((4, 4), (16,)),
-}
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:

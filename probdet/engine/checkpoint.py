@@ -99,8 +99,7 @@ class Checkpoint:
     @classmethod
     def load(cls, model: PathLike) -> Self:
         """From a run folder, a checkpoint file or a built-in name."""
-        built_in = {file.stem: file for file in BUILT_IN.glob("*.pth")}
-        path = Path(model)
+        built_in, path = built_in_models(), Path(model)
         if str(model) in built_in and not path.is_file() and not latest_checkpoint(path):
             path = built_in[str(model)]
         if not (found := latest_checkpoint(path) if path.is_dir() else path) or not found.is_file():
@@ -109,6 +108,10 @@ class Checkpoint:
                 f"checkpoint file, or one of: {', '.join(built_in)}."
             )
         return cls.from_contents(read_weight_file(str(found)), str(model))
+
+
+def built_in_models() -> dict[str, Path]:
+    return {file.stem: file for file in BUILT_IN.glob("*.pth")}
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:

@@ -9,18 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.utils.file_io import PathManager
-from iopath.common.file_io import g_pathmgr
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from probdet.errors import InputError
 
-# iopath 0.1.9 prints a telemetry traceback on first use.
-PathManager.set_logging(False)
-g_pathmgr.set_logging(False)
-
 _HUB = "hf://"
 _HUB_OWNERS = ("timm/", "facebook/")  # these may be named without the prefix
+
+_DAMAGE = (
+    pickle.UnpicklingError,
+    SafetensorError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+)
 
 _reconstruct = np.zeros(0).__reduce__()[0]
 _ARRAY_PARTS = {
@@ -63,17 +68,6 @@ def read_weight_file(source: str) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise InputError(f"{source} holds no named weights.")
     return contents
-
-
-_DAMAGE = (
-    pickle.UnpicklingError,
-    SafetensorError,
-    EOFError,
-    OSError,
-    RuntimeError,
-    ValueError,
-    LookupError,
-)
 
 
 def _local_path(source: str) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, build_model
 from probdet.data import Classes, Images
 from probdet.data.coco_classes import COCO_CLASSES
 from probdet.engine import pretrained
-from probdet.engine.checkpoint import Checkpoint
+from probdet.engine.checkpoint import Checkpoint, built_in_models
 from probdet.engine.config import set_class_count, value_of
 from probdet.engine.pretrained import State
 from probdet.engine.weight_files import read_weight_file
@@ -85,9 +86,11 @@ class Weights:
 
 
 def read_weights(source: str) -> Weights:
-    """From a probdet checkpoint, a Detectron2 file, a timm ResNet or the hub's DETR."""
+    """From a probdet model, a Detectron2 file, a timm ResNet or the hub's DETR."""
     if not source:
         return Weights({}, source)
+    if Path(source).is_dir() or source in built_in_models():
+        return weights_of(Checkpoint.load(source))
     contents = read_weight_file(source)
     if Checkpoint.is_in(contents):
         return weights_of(Checkpoint.from_contents(contents, source))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probdet.data import Aligned, GroundTruth
-from probdet.data.columns import groups
 
 _WEIGHTS_PER_BLOCK = 1 << 21
 _RECALLS = np.linspace(0, 1, 101)
@@ -53,6 +52,7 @@ class AveragePrecision:
     """AP at one IoU threshold. Matching does not change with the weights, so it is done once.
 
     Args:
+        ranked: from `rank_by_class`.
         objects: those to be found.
         counts, correct: masks over the detections.
         sampled: read precision at COCO's 101 recalls, not at all of them.
@@ -61,6 +61,7 @@ class AveragePrecision:
     def __init__(
         self,
         found: Aligned,
+        ranked: list[np.ndarray],
         objects: GroundTruth,
         counts: np.ndarray,
         correct: np.ndarray,
@@ -69,11 +70,9 @@ class AveragePrecision:
         images, classes = len(objects.images), len(objects.classes)
         self._sampled, self._classes = sampled, []
         self._objects = _counts(objects.label, objects.image, (classes, images))
-        rows = np.flatnonzero(counts)
-        ties = np.argsort(np.argsort(objects.images.id))[found.image[rows]] if sampled else rows
-        rows = rows[np.lexsort((ties, -found.score[rows]))]
-        for label, own in enumerate(groups(found.label[rows], classes)):
-            hit, image = correct[rows[own]], found.image[rows[own]]
+        for label, rows in enumerate(ranked):
+            rows = rows[counts[rows]]
+            hit, image = correct[rows], found.image[rows]
             if hit.any():
                 # For each hit, how many detections of each image came since the hit before.
                 step = np.cumsum(hit) - hit

@@ -6,9 +6,8 @@ import numpy as np
 
 from probdet.data import Aligned
 from probdet.data.boxes import iou, share_inside
-from probdet.data.columns import groups
 from probdet.data.hierarchy import is_verified, with_ancestors
-from probdet.evaluation.matching import best_of_class
+from probdet.evaluation.matching import best_of_class, rank_by_class
 from probdet.evaluation.overlaps import first_of_each
 
 
@@ -40,11 +39,9 @@ def challenge_ap(found: Aligned) -> np.ndarray:
     counts, correct = challenge_verdicts(found)
     classes = len(found.gt.classes)
     objects = np.bincount(with_ancestors(found.gt).label, minlength=classes)
-    order = np.flatnonzero(counts)
-    order = order[np.argsort(-found.score[order], kind="stable")]
     areas = []
-    for rows in groups(found.label[order], classes):
-        rank = np.flatnonzero(correct[order[rows]]) + 1
+    for rows in rank_by_class(found, found.row):
+        rank = np.flatnonzero(correct[rows[counts[rows]]]) + 1
         precision = np.arange(1, len(rank) + 1) / rank
         areas.append(np.maximum.accumulate(precision[::-1]).sum())
     return np.array(areas) / np.where(objects, objects, np.nan)

@@ -15,7 +15,7 @@ from probdet.evaluation import bootstrap
 from probdet.evaluation.challenge_ap import challenge_verdicts
 from probdet.evaluation.coco_ap import COCO_TAUS, CocoEvaluation
 from probdet.evaluation.evaluator import evaluate, on_object
-from probdet.evaluation.matching import FALSE_POSITIVE, TAUS
+from probdet.evaluation.matching import FALSE_POSITIVE, rank_by_class
 from probdet.evaluation.report import Report, plain
 from probdet.evaluation.scores import CLASS_SCORES, matched_scores
 from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
@@ -147,13 +147,18 @@ def _statistics(report: Report) -> Statistics:
     found, kept, matches, scores, missed = report.details
     coco, gt = CocoEvaluation(found, COCO_TAUS), found.gt
     objects = coco.gt[~coco.gt.crowd]
-    by_tau = [bootstrap.AveragePrecision(found, objects, *coco.verdicts(t)[:2], True) for t in TAUS]
+    ranked = rank_by_class(found, coco.image_rank[found.image])
+    by_tau = [
+        bootstrap.AveragePrecision(found, ranked, objects, *coco.verdicts(t)[:2], True)
+        for t in COCO_TAUS
+    ]
 
     others: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
     if gt.verified is not None:
+        ranked = rank_by_class(found, found.row)
         verdicts = challenge_verdicts(found)
         others["challenge_AP"] = bootstrap.AveragePrecision(
-            found, with_ancestors(gt), *verdicts, False
+            found, ranked, with_ancestors(gt), *verdicts, False
         )
     rows, image = on_object(report.details), kept.image[matches.detection]
     values = matched_scores(scores, tuple(report.region_radii)) | {

@@ -6,7 +6,7 @@ import numpy as np
 
 from probdet.data import Aligned, GroundTruth
 from probdet.data.boxes import share_inside
-from probdet.data.columns import Columns, positions
+from probdet.data.columns import Columns, groups, positions
 from probdet.data.hierarchy import is_verified
 from probdet.evaluation.overlaps import Measure, best_overlaps
 
@@ -63,6 +63,12 @@ def nearest_objects(
     objects = np.flatnonzero(~gt.crowd)
     best, iou = best_overlaps(boxes, image, gt.box[objects], gt.image[objects])
     return np.append(objects, -1)[best], iou
+
+
+def rank_by_class(found: Aligned, ties: np.ndarray) -> list[np.ndarray]:
+    """Each class's rows by descending score, and then by `ties`."""
+    order = np.lexsort((ties, -found.score))
+    return [order[rows] for rows in groups(found.label[order], len(found.gt.classes))]
 
 
 def in_crowd(found: Aligned) -> np.ndarray:

@@ -14,9 +14,13 @@ def namespace(*arrays: Array) -> Any:
     return torch if torch and any(isinstance(a, torch.Tensor) for a in arrays) else np
 
 
-def cast(array: Array, dtype: Any) -> Array:
-    """The array as `dtype`, keeping its gradient."""
-    return np.asarray(array, dtype) if namespace(array) is np else array.to(dtype)
+def in_float64(*arrays: Array) -> list[Array]:
+    """All of one kind: tensors, on one device and keeping their gradients, if any is a tensor."""
+    xp = namespace(*arrays)
+    if xp is np:
+        return [np.asarray(array, np.float64) for array in arrays]
+    device = next(array.device for array in arrays if xp.is_tensor(array))
+    return [xp.as_tensor(array, dtype=xp.float64, device=device) for array in arrays]
 
 
 def constant(values: Any, like: Array) -> Array:

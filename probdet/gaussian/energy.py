@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from probdet.gaussian.arrays import Array, cast, constant, detach, diagonal, namespace
+from probdet.gaussian.arrays import Array, constant, detach, diagonal, in_float64, namespace
 
 # The trapezoid rule on u, with t = exp(2 sinh u).
 _U, _STEP = np.linspace(-3.3, 3.3, 32, retstep=True)
@@ -36,8 +36,8 @@ def energy_score(mean: Array, covariance: Array, target: Array) -> Array:
         (...,), computed in float64. Tensors are differentiable and keep single precision.
     """
     xp = namespace(mean, covariance, target)
-    residual = cast(mean, xp.float64) - cast(target, xp.float64)
-    matrix = cast(covariance, xp.float64)
+    centre, matrix, observed = in_float64(mean, covariance, target)
+    residual = centre - observed
     if tuple(residual.shape[-1:]) != (4,) or tuple(matrix.shape[-2:]) != (4, 4):
         shapes = f"{tuple(residual.shape)} and {tuple(matrix.shape)}"
         raise ValueError(f"expected (..., 4) boxes and (..., 4, 4) covariances, got {shapes}")
@@ -46,7 +46,7 @@ def energy_score(mean: Array, covariance: Array, target: Array) -> Array:
     size = (detach(residual) ** 2).sum(-1) + diagonal(detach(matrix)).sum(-1)
     scale = xp.sqrt(xp.where(size == 0, 1.0, size))
     score = _unit_score(residual / scale[..., None], matrix / (scale**2)[..., None, None]) * scale
-    return score if xp is np else score.to(xp.promote_types(mean.dtype, xp.float32))
+    return score if xp is np or getattr(mean, "dtype", None) == xp.float64 else score.float()
 
 
 def _unit_score(residual: Array, covariance: Array) -> Array:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from probdet.data import Aligned
-from probdet.data.columns import groups
 from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.matching import rank_by_class
 from probdet.evaluation.scores import mean
 
 TAU = 0.5
@@ -16,12 +16,10 @@ def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
     """Over all detections, since each class finds its own best threshold."""
     coco = CocoEvaluation(everything, [TAU])
     counts, correct, iou = coco.verdicts(TAU)
-    order = np.flatnonzero(counts)
-    order = order[np.argsort(-everything.score[order], kind="stable")]
-    by_class = zip(groups(everything.label[order], len(coco.objects)), coco.objects, strict=True)
+    ranked = (rows[counts[rows]] for rows in rank_by_class(everything, everything.row))
     best = [
-        _optimum(everything.score[order[rows]], correct[order[rows]], iou[order[rows]], objects)
-        for rows, objects in by_class
+        _optimum(everything.score[rows], correct[rows], iou[rows], objects)
+        for rows, objects in zip(ranked, coco.objects, strict=True)
         if objects
     ]
     columns = np.array(best).reshape(-1, 4).T
