@@ -65,6 +65,10 @@ def test_a_certificate_marks_detections_of_its_own_model_only(
     marked = probdet.read_predictions(found)
     assert 0 < marked.extras["accepted"].mean() < 1
     assert (marked.extras["interval_low"] < marked.mean).all()
+    blank = probdet.Predictor.load(run, certificate=certificate)(
+        np.full((128, 128, 3), 40, np.uint8)
+    )
+    assert Predictions.concatenate([blank[:0], marked]).extras.keys() == marked.extras.keys()
     assert "review" in probdet_cli(
         "predict", run, scenes["test"], "--certificate", certificate, "--score-threshold", 0
     )

@@ -1,32 +1,27 @@
-"""A training run from start to end: set-up, training or head fitting, checkpoints, evaluation."""
+"""A run: training or head fitting, checkpoints, calibration and evaluation."""
 
 import logging
-import secrets
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.engine import default_writers
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
-from detectron2.utils.logger import setup_logger
 
 from probdet.calibration import Calibration
-from probdet.data import Classes, Metadata, Predictions, align
-from probdet.data.records import no_predictions
-from probdet.engine.checkpoint import Checkpoint, fingerprint, latest_checkpoint
-from probdet.engine.datasets import Dataset, load_datasets
+from probdet.data import Metadata, Predictions
+from probdet.engine.checkpoint import Checkpoint, fingerprint
+from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
 from probdet.engine.loader import Examples, batches
+from probdet.engine.preparation import Setup, prepare
 from probdet.engine.trainer import Trainer
-from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
 from probdet.errors import InputError
 from probdet.files import write_text
 from probdet.inference.predictor import Predictor
@@ -39,7 +34,7 @@ _LOG_PERIOD = 20
 
 def run(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> int:
     """Returns the exit status: 1 if images had to be skipped, else 0."""
-    job = Run(cfg.clone(), resume, eval_only)
+    job = Run(prepare(cfg, resume, eval_only), eval_only)
     if eval_only:
         job.evaluate()
     else:
@@ -50,62 +45,15 @@ def run(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> int:
 
 
 class Run:
-    """Making one checks all that can be checked before the first step, and writes no result."""
-
-    def __init__(self, cfg: CfgNode, resume: bool, eval_only: bool) -> None:
-        self.cfg, self.folder, self.skipped = cfg, Path(cfg.OUTPUT_DIR), 0
-        self.resumed = _checkpoint_to_resume(self.folder, resume, eval_only)
-        _log_to(self.folder)
-        self.train_sets = [] if eval_only else load_datasets(cfg, "TRAIN")
-        self.calibration_sets = [] if eval_only else load_datasets(cfg, "CALIBRATION")
-        if len(self.calibration_sets) > 1:
-            raise InputError("DATASETS.CALIBRATION takes one dataset.")
-        self.test_sets = load_datasets(cfg, "TEST")
-        if not (self.test_sets if eval_only else self.train_sets):
-            raise InputError(
-                f"DATASETS.{'TEST' if eval_only else 'TRAIN'} is empty; name a dataset."
-            )
-
-        self.frozen = cfg.PROBDET.FREEZE_DETECTOR
-        if self.frozen and cfg.PROBDET.LOSS == "none":
-            raise InputError("With PROBDET.LOSS none, a frozen detector has nothing to fit.")
-        if not self.frozen and not eval_only and cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
-            raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
-        weights = weights_of(self.resumed) if self.resumed else read_weights(cfg.MODEL.WEIGHTS)
-        weights.configure(cfg)
-        self.classes = self._classes(weights, trained=eval_only or self.frozen)
-        for dataset in (*self.calibration_sets, *self.test_sets):
-            align(dataset.gt, no_predictions(Metadata(self.classes), "The model"))
-
-        if self.resumed:
-            cfg.SEED = self.resumed.cfg.SEED
-        elif cfg.SEED < 0:
-            cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
-        torch.manual_seed(cfg.SEED)
-        self.model = build_detector(cfg, self.classes)
-        may_lack = (
-            () if eval_only or self.resumed else ("gaussian_head.",) if self.frozen else ("",)
-        )
-        weights.load_into(self.model, may_lack)
-        self.fitted_on = weights.fitted_on if eval_only else None
+    def __init__(self, prepared: Setup, eval_only: bool) -> None:
+        self.cfg, self.datasets, self.model = prepared.cfg, prepared.datasets, prepared.model
+        self.folder, self.resumed = Path(self.cfg.OUTPUT_DIR), prepared.resumed
+        self.frozen, self.skipped = self.cfg.PROBDET.FREEZE_DETECTOR, 0
+        weights = prepared.weights
+        self.known = Metadata(prepared.classes, fitted_on=weights.fitted_on if eval_only else None)
         self.calibration = None
         if eval_only and weights.calibration:
             self.calibration = Calibration.from_dict(weights.calibration, weights.source)
-
-    def _classes(self, weights: Weights, trained: bool) -> Classes:
-        """A trained detector keeps its classes. Otherwise they are the training set's."""
-        if trained and weights.classes:
-            return weights.classes
-        first, *others = self.train_sets or self.test_sets
-        if (
-            others
-            and not trained
-            and any(o.gt.classes.names != first.gt.classes.names for o in others)
-        ):
-            raise InputError("The training sets must list the same classes in the same order.")
-        if self.resumed and self.resumed.classes != first.gt.classes:
-            raise InputError(f"{self.folder} was trained on other classes than {first.gt.source}.")
-        return first.gt.classes
 
     def train(self) -> None:
         if comm.is_main_process():
@@ -130,7 +78,7 @@ class Run:
     def _fit_head(self) -> Iterator[object]:
         if self.resumed is None:
             seen, skipped = observe(
-                self._predictor(), self.train_sets, self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
+                self._predictor(), self.datasets["TRAIN"], self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
             )
             self.skipped += skipped
             logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
@@ -144,7 +92,9 @@ class Run:
             logger.info("Resuming at iteration %d.", trainer.iteration)
         unreadable: set[str] = set()
         storage, began = get_event_storage(), time.perf_counter()
-        for batch in batches(self.cfg, Examples(self.cfg, self.train_sets), trainer.iteration):
+        for batch in batches(
+            self.cfg, Examples(self.cfg, self.datasets["TRAIN"]), trainer.iteration
+        ):
             storage.put_scalar("data_time", time.perf_counter() - began)
             self._note_skipped(batch, unreadable)
             trainer.step(batch)
@@ -161,7 +111,7 @@ class Run:
 
     def _calibrate(self) -> None:
         """Fit on the calibration split, and store the result in the final checkpoint."""
-        for dataset in self.calibration_sets:
+        for dataset in self.datasets["CALIBRATION"]:
             try:
                 self.calibration = Calibration.fit(dataset.gt, self._predict(dataset))
             except InputError as error:  # the trained model is worth keeping and evaluating
@@ -185,7 +135,7 @@ class Run:
 
     def _metadata(self) -> Metadata:
         name = f"{self.cfg.MODEL.META_ARCHITECTURE}@{fingerprint(self.model.state_dict())}"
-        return Metadata(self.classes, model=name, fitted_on=self.fitted_on)
+        return replace(self.known, model=name)
 
     def _predictor(self) -> Predictor:
         steps = [self.calibration] if self.calibration else []
@@ -206,8 +156,8 @@ class Run:
 
     def evaluate(self) -> dict[str, Any]:
         """Predict on each test set, and keep the results under inference/."""
-        results, names = {}, [dataset.name for dataset in self.test_sets]
-        for index, dataset in enumerate(self.test_sets):
+        results, names = {}, [dataset.name for dataset in self.datasets["TEST"]]
+        for index, dataset in enumerate(self.datasets["TEST"]):
             predictions = self._predict(dataset)
             name = dataset.name if names.count(dataset.name) == 1 else f"{dataset.name}_{index}"
             if comm.is_main_process():
@@ -215,26 +165,6 @@ class Run:
                 results[name] = summary(report)
         comm.synchronize()
         return results
-
-
-def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
-    found = comm.all_gather(latest_checkpoint(folder))
-    if found[0] and not resume and not eval_only:
-        raise InputError(
-            f"{folder} holds an earlier run. Go on with --resume, or choose another OUTPUT_DIR."
-        )
-    if resume and any(found) and not all(found):
-        raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
-    return Checkpoint.load(folder) if resume and found[0] else None
-
-
-def _log_to(folder: Path) -> None:
-    for name in ("detectron2", "probdet"):
-        logging.getLogger(name).handlers.clear()  # those of an earlier run in this process
-        setup_logger.cache_clear()
-        setup_logger(
-            str(folder), comm.get_rank(), color=sys.stdout.isatty(), name=name, abbrev_name=name
-        )
 
 
 def _is_due(iteration: int, period: int) -> bool:

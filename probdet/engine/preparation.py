@@ -1,0 +1,102 @@
+"""All that a run needs before its first step, so that mistakes show before any work is done."""
+
+import logging
+import secrets
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.logger import setup_logger
+
+from probdet.data import Classes, Metadata, align
+from probdet.data.records import no_predictions
+from probdet.engine.checkpoint import Checkpoint, latest_checkpoint
+from probdet.engine.datasets import Dataset, load_datasets
+from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
+from probdet.errors import InputError
+from probdet.modeling import GaussianDetector
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`datasets` are by role: "TRAIN", "CALIBRATION" and "TEST"."""
+
+    cfg: CfgNode
+    datasets: dict[str, list[Dataset]]
+    classes: Classes
+    model: GaussianDetector
+    weights: Weights
+    resumed: Checkpoint | None
+
+
+def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
+    cfg, frozen = cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
+    _check_settings(cfg, eval_only)
+    resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
+    _log_to(cfg.OUTPUT_DIR)
+    datasets = {
+        role: [] if eval_only and role != "TEST" else load_datasets(cfg, role)
+        for role in ("TRAIN", "CALIBRATION", "TEST")
+    }
+    weights = weights_of(resumed) if resumed else read_weights(cfg.MODEL.WEIGHTS)
+    weights.configure(cfg)
+
+    # A detector that is not being trained keeps its own classes.
+    classes = weights.classes if eval_only or frozen else None
+    classes = classes or _common_classes(datasets["TRAIN"] or datasets["TEST"][:1])
+    if resumed and resumed.classes != classes:
+        raise InputError(f"{cfg.OUTPUT_DIR} was trained on other classes than DATASETS.TRAIN has.")
+    for dataset in (*datasets["CALIBRATION"], *datasets["TEST"]):
+        align(dataset.gt, no_predictions(Metadata(classes), "The model"))
+
+    if resumed:
+        cfg.SEED = resumed.cfg.SEED
+    elif cfg.SEED < 0:
+        cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
+    torch.manual_seed(cfg.SEED)
+    model = build_detector(cfg, classes)
+    fresh = "gaussian_head." if frozen else ""
+    weights.load_into(model, may_lack=() if eval_only or resumed else (fresh,))
+    return Setup(cfg, datasets, classes, model, weights, resumed)
+
+
+def _check_settings(cfg: CfgNode, eval_only: bool) -> None:
+    needed, frozen = "TEST" if eval_only else "TRAIN", cfg.PROBDET.FREEZE_DETECTOR
+    if not cfg.DATASETS[needed]:
+        raise InputError(f"DATASETS.{needed} is empty; name a dataset.")
+    if len(cfg.DATASETS.CALIBRATION) > 1:
+        raise InputError("DATASETS.CALIBRATION takes one dataset.")
+    if frozen and cfg.PROBDET.LOSS == "none":
+        raise InputError("With PROBDET.LOSS none, a frozen detector has nothing to fit.")
+    if min(cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH) < 1:
+        raise InputError("SOLVER.MAX_ITER and SOLVER.IMS_PER_BATCH must be at least 1.")
+    if not frozen and not eval_only and cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
+        raise InputError("SOLVER.IMS_PER_BATCH must be a multiple of the number of processes.")
+
+
+def _common_classes(datasets: list[Dataset]) -> Classes:
+    if len({dataset.gt.classes.names for dataset in datasets}) > 1:
+        raise InputError("The training sets must list the same classes in the same order.")
+    return datasets[0].gt.classes
+
+
+def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
+    found = comm.all_gather(latest_checkpoint(folder))
+    if found[0] and not resume and not eval_only:
+        raise InputError(
+            f"{folder} holds an earlier run. Go on with --resume, or choose another OUTPUT_DIR."
+        )
+    if resume and any(found) and not all(found):
+        raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
+    return Checkpoint.load(folder) if resume and found[0] else None
+
+
+def _log_to(folder: str) -> None:
+    setup_logger.cache_clear()
+    for name in ("detectron2", "probdet"):
+        logging.getLogger(name).handlers.clear()  # those of an earlier run in this process
+        log = str(Path(folder, "log.txt"))
+        setup_logger(log, comm.get_rank(), color=sys.stdout.isatty(), name=name, abbrev_name=name)
