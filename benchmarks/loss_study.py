@@ -7,6 +7,7 @@ Finished runs in the output folder are reused. Prints Markdown tables.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -74,7 +75,10 @@ def bccd_table(data: Path, out: Path, split: str) -> str:
         files = {
             loss: f / "inference" / split / "predictions.parquet" for loss, f in folders.items()
         }
-        metrics = probdet.compare(data / f"bccd/ImageSets/Main/{split}.txt", files).metrics
+        # One threshold for all losses, chosen on the validation split.
+        chosen = json.loads((folders[LOSSES[0]] / "inference/val/report.json").read_text())
+        gt = data / f"bccd/ImageSets/Main/{split}.txt"
+        metrics = probdet.compare(gt, files, score_threshold=chosen["score_threshold"]).metrics
         for loss, folder in folders.items():
             entries = (metrics[name][loss] for name in ("AP50", *COLUMNS))
             cells = (estimate(entry.get("difference", entry)) for entry in entries)

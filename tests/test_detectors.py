@@ -222,3 +222,21 @@ def test_speed_ups_change_no_result(detector, trained, scenes):
     fast = probdet.Predictor.of(model, weights.origin, Metadata(THREE))(pixels)
     np.testing.assert_allclose(fast.mean, plain.pred_boxes.tensor, atol=1e-2)
     np.testing.assert_allclose(fast.covariance, plain.pred_covariances, atol=1e-2, rtol=1e-3)
+
+
+def test_true_boxes_among_the_proposals_do_not_teach_sigma():
+    torch.manual_seed(0)
+    model, batch = (
+        build_detector(load_config("demo/faster_rcnn", ["MODEL.DEVICE", "cpu"]), THREE),
+        uneven_batch(),
+    )
+    corners = torch.cartesian_prod(torch.arange(3.0), torch.arange(3.0)) * 30
+    boxes, classes = Boxes(torch.cat([corners, corners + 31], 1)), torch.zeros(9, dtype=torch.int64)
+    targets = [
+        Instances(tuple(item["image"].shape[1:]), gt_boxes=boxes, gt_classes=classes)
+        for item in batch
+    ]
+    with EventStorage():
+        target = model.training_pass(model.preprocess_image(batch), targets).matched().target
+    assert len(target)
+    assert target.any(1).all()

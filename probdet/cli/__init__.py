@@ -41,9 +41,11 @@ _EXTRAS = {
     "timm": "features",
     "transformers": "features",
 }
-_NEEDS = dict.fromkeys(("torch", "torchvision", "detectron2"), _DETECTRON2) | {
-    module: f'`pip install ".[{extra}]"`, run in probdet\'s source folder'
-    for module, extra in _EXTRAS.items()
+_PIP = '`pip install ".[{}]"`, run in probdet\'s source folder'
+_NEEDS = {
+    "detectron2": _DETECTRON2,
+    "torch": f"{_DETECTRON2}; or, for embed and multiview, {_PIP.format('features')}",
+    **{module: _PIP.format(extra) for module, extra in _EXTRAS.items()},
 }
 
 

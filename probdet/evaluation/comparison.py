@@ -69,6 +69,11 @@ class Comparison:
             f"{report.images} images. Differences are from {first}; * marks those whose interval "
             "excludes 0, with no correction for the number of rows."
         )
+        if len({report.score_threshold for report in self.reports.values()}) > 1:
+            method += (
+                " The thresholds differ, and keeping fewer detections improves box and class "
+                "scores by itself: read them with the share missed, or give one threshold."
+            )
         return [
             method,
             *(f"{name}: {note}" for name, r in self.reports.items() for note in r.notes),

@@ -122,7 +122,13 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         )
         # An image without objects has no `gt_boxes`, and no foreground rows either.
         true_boxes = torch.cat([getattr(p, "gt_boxes", p.proposal_boxes).tensor for p in proposals])
-        row, weight = (label < self.num_classes).nonzero()[:, 0], 1 / max(len(label), 1)
+        # Detectron2 adds the true boxes to the proposals. Their error is 0 whatever the image
+        # shows, so they would teach too small a sigma.
+        proposed = (outputs.boxes != true_boxes).any(1)
+        row, weight = (
+            ((label < self.num_classes) & proposed).nonzero()[:, 0],
+            1 / max(len(label), 1),
+        )
         coded = self._coded(outputs, row, label[row])
         target = predictor.box2box_transform.get_deltas(coded.reference, true_boxes[row])
         box_weight = weight * predictor.loss_weight.get("loss_box_reg", 1.0)
