@@ -28,8 +28,12 @@ env: .conda/.pip-done
 	"$(CONDA)" env create --yes --quiet --prefix "$(ENV)" --file environment.yml
 	touch $@
 
-# Pinned to conda's own PyTorch, which Detectron2 was compiled against.
+# Pinned to conda's own PyTorch, which Detectron2 was compiled against. Two dependencies bring two
+# OpenCV builds that overwrite each other; the headless one stays, since it needs no libGL.
 .conda/.pip-done: .conda/.conda-done pyproject.toml setup.py
 	"$(BIN)/python" -m pip list --format freeze | grep -E '^(torch|torchvision)==' > .conda/constraints.txt
 	"$(BIN)/python" -m pip install --quiet --constraint .conda/constraints.txt --editable ".[dev]"
+	"$(BIN)/python" -m pip list --format freeze | grep '^opencv-python-headless==' > .conda/opencv.txt
+	"$(BIN)/python" -m pip uninstall --quiet --yes opencv-python opencv-python-headless
+	"$(BIN)/python" -m pip install --quiet --no-deps --requirement .conda/opencv.txt
 	touch $@

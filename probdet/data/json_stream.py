@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,12 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
     with path.open("rb") as raw, progress(None, "Reading", total=size, unit_scale=True) as bar:
         encoding = json.detect_encoding(raw.peek(4)[:4])
         file = raw if encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", encoding)
-        rest = _after_bracket(file.read(BLOCK_BYTES), path)
+        rest = _after_bracket(file.read(64), path)
         while True:
             block = file.read(max(BLOCK_BYTES, len(rest)))
             bar.update(len(block))
             try:
-                items, rest = _parse_quickly(parser, rest + block)
+                items, rest = _parse_quickly(parser, rest, block)
             except (ValueError, RuntimeError):
                 items, rest, problem = _parse_singly(rest + block)
             count += len(items)
@@ -58,14 +58,12 @@ def _after_bracket(start: bytes, path: Path) -> bytes:
     )
 
 
-def _parse_quickly(parser: simdjson.Parser, text: bytes) -> tuple[list[Any], bytes]:
+def _parse_quickly(parser: simdjson.Parser, rest: bytes, block: bytes) -> tuple[list[Any], bytes]:
     """All up to the last brace. If that does not end an item, the result is not valid JSON."""
-    end = text.rindex(b"}") + 1
-    start = text.index(b"{")
-    if text[:start].strip() not in (b"", b","):
-        raise ValueError("not an object")
-    items: Sequence[Any] = parser.parse(b"".join([b"[", memoryview(text)[start:end], b"]"]))  # type: ignore[assignment]
-    return list(items), text[end:]
+    end = block.rindex(b"}") + 1
+    text = b"".join([b"[", rest.lstrip().removeprefix(b","), memoryview(block)[:end], b"]"])
+    items: Any = parser.parse(text)
+    return list(items), block[end:]
 
 
 def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
