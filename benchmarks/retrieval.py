@@ -25,7 +25,7 @@ from probdet.evaluation.shift import auroc
 from probdet.evaluation.tables import table
 from probdet.retrieval import Index
 from probdet.retrieval.features import DEFAULT_NETWORK
-from probdet.retrieval.loss import center_loss
+from probdet.retrieval.loss import center_loss, triplet_center_loss
 from probdet.retrieval.search import mean_average_precision
 from probdet.retrieval.training import audit_labels, fit_embedding
 
@@ -34,7 +34,7 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "raw features": None,
     "softmax": {"weight": 0},
     "softmax + center": {"metric": center_loss, "weight": 0.1},
-    "softmax + triplet-center": {},
+    "softmax + triplet-center": {"metric": triplet_center_loss},
 }
 Splits = Iterator[tuple[Predictions, Predictions]]
 
@@ -128,7 +128,10 @@ def main() -> None:
     train, test = sets["COCO detections"][0]
     print("audit AUROC: COCO", *(f"{audit(x, 0):.3f}" for x in (train, views)), "ETH-80")
     start = time.perf_counter()
-    for name, options in (("triplet-center", {}), ("center", {"metric": center_loss})):
+    for name, options in (
+        ("triplet-center", {"metric": triplet_center_loss}),
+        ("center", {"metric": center_loss}),
+    ):
         try:
             value = score(train, test, 0, {**options, "weight": 1000})
             print(f"{name} loss at weight 1000: mAP {value:.1f}")

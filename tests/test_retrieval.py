@@ -52,8 +52,9 @@ def test_map_and_auroc_equal_scikit_learns():
     )
 
 
-def test_an_embedding_beats_raw_features_and_finds_novelty():
-    embedding, held = fit_embedding(objects(400, 0)), objects(200, 1)
+@pytest.mark.parametrize("metric", [center_loss, triplet_center_loss])
+def test_an_embedding_beats_raw_features_and_finds_novelty(metric):
+    embedding, held = fit_embedding(objects(400, 0), metric=metric), objects(200, 1)
     embedded = embedding.apply(held)
     raw, learned = (
         mean_average_precision(embedded.extras[name], held.category_id)
@@ -70,7 +71,7 @@ def test_an_embedding_beats_raw_features_and_finds_novelty():
 
 def test_a_large_weight_does_not_collapse_unnoticed():
     train, held = objects(400, 0), objects(200, 1)
-    vectors = fit_embedding(train, weight=1000)(held.extras["feature"])
+    vectors = fit_embedding(train, weight=1000, metric=triplet_center_loss)(held.extras["feature"])
     assert mean_average_precision(vectors, held.category_id) > 0.9
     # The center loss alone is least where all is one point. With many classes it gets there.
     clear = objects(400, 0, classes=8)

@@ -40,9 +40,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list")
     for action in (fit, audit):
         action.add_argument("--seed", type=int, default=0)
-    fit.add_argument("--loss", choices=["triplet-center", "center"], default="triplet-center")
+    fit.add_argument("--loss", choices=["center", "triplet-center"], default="center")
     fit.add_argument("--weight", type=float, help="of that loss, against softmax")
-    fit.add_argument("--margin", type=float)
+    fit.add_argument("--margin", type=float, help="of the triplet-center loss")
     fit.add_argument("--dimensions", type=int)
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--row", type=int, help="a row of OBJECTS, counted from 0")
@@ -72,13 +72,13 @@ def _extract(args: Namespace) -> None:
 
 
 def _fit(args: Namespace) -> None:
-    """Learn an embedding by softmax plus the triplet-center loss."""
+    """Learn an embedding by softmax plus the center or the triplet-center loss."""
     from probdet.data import read_predictions
-    from probdet.retrieval.loss import center_loss
+    from probdet.retrieval.loss import triplet_center_loss
     from probdet.retrieval.training import fit_embedding
 
     given = {name: getattr(args, name) for name in ("weight", "margin", "dimensions", "seed")}
-    given["metric"] = center_loss if args.loss == "center" else None
+    given["metric"] = triplet_center_loss if args.loss == "triplet-center" else None
     embedding = fit_embedding(
         read_predictions(args.objects), **{k: v for k, v in given.items() if v is not None}
     )

@@ -10,7 +10,7 @@ from probdet.data.columns import dense_codes, groups
 from probdet.data.objects import class_labels, features_of, object_index
 from probdet.errors import InputError
 from probdet.retrieval.embedding import Embedding, normalised, pooled
-from probdet.retrieval.loss import CenterLoss, EmbeddingHead, triplet_center_loss
+from probdet.retrieval.loss import CenterLoss, EmbeddingHead, center_loss, triplet_center_loss
 from probdet.retrieval.search import mean_average_precision
 
 WEIGHT, MARGIN, DIMENSIONS = 0.1, 100.0, 128
@@ -29,9 +29,9 @@ def fit_embedding(
     margin: float = MARGIN,
     dimensions: int = DIMENSIONS,
     seed: int = 0,
-    metric: CenterLoss = triplet_center_loss,
+    metric: CenterLoss = center_loss,
 ) -> Embedding:
-    """Softmax plus `weight` times the triplet-center loss. Refuses settings that collapse it."""
+    """Softmax plus `weight` times `metric`. Refuses settings that collapse the embedding."""
     if weight < 0 or margin < 0 or dimensions < 2:
         raise InputError(
             "The weight and the margin cannot be negative, nor the dimensions below 2."
