@@ -67,7 +67,8 @@ def load(
         GT_FIELD if report else None,
         score_threshold,
     )
-    colours = {GT_FIELD: "#FFFFFF", FIELD: COLOURS[3], f"{FIELD}_uncertainty": COLOURS[6]}
+    # The App writes labels in white, so the two labelled fields need dark colours.
+    colours = {GT_FIELD: COLOURS[0], FIELD: COLOURS[3], f"{FIELD}_uncertainty": COLOURS[6]}
     scheme = [{"path": path, "fieldColor": colour} for path, colour in colours.items()]
     dataset.app_config.color_scheme = fo.ColorScheme(color_by="field", fields=scheme)
     dataset.info["probdet_inputs"] = digest

@@ -107,7 +107,7 @@ def write_predictions(
             predictions.mean[kept], predictions.covariance[kept], region.radius
         )
         overlay = {name: column[kept] for name, column in shown.items() if name in views.FILTERED}
-        overlay["label"] = np.full(kept.sum(), region.name, object)
+        overlay["region"] = np.full(kept.sum(), region.name, object)
         overlay["points"] = (points / sizes[kept, None, None]).clip(0, 1).round(4)
         overlay["closed"], overlay["filled"] = np.ones(kept.sum(), bool), np.zeros(kept.sum(), bool)
         write_labels(
