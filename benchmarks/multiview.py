@@ -107,7 +107,7 @@ def main() -> None:
             results["random path, plain averaging"].append(subject.averaged(path))
             for weights in WEIGHTS:
                 results[f"random path, {weights} weights"].append(subject.fused(path, weights))
-            results["best fixed path"].append(
+            results["best fixed path, equal weights"].append(
                 subject.fused(candidates[start, fixed[start]].tolist(), "equal")
             )
             for plan in PLANS:
