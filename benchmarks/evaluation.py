@@ -23,6 +23,7 @@ SCALING: dict[str, dict[str, int]] = {
     "5,000 images": {"images": 5000},
     "50,000 images": {"images": 50_000},
     "1,200 classes": {"images": 5000, "classes": 1200},
+    "20 objects and 40 detections per image": {"images": 12_500, "objects": 20, "detections": 40},
     "2,000 objects and 4,000 detections per image": {
         "images": 125,
         "objects": 2000,
