@@ -133,11 +133,17 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
 def _table(predictions: Predictions) -> pa.Table:
     arrays = {name: _to_arrow(column) for name, column in to_records(predictions).items()}
     schema = pa.schema(pa.field(name, array.type, nullable=False) for name, array in arrays.items())
-    return pa.table(arrays, schema)
+    return pa.Table.from_arrays(list(arrays.values()), schema=schema)
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:
-    array = pa.array(column.reshape(-1), None if len(column) or column.dtype != object else "str")
+    flat = column.ravel()
+    if flat.dtype.kind in "fi":  # `pa.array` would import pandas
+        array = pa.Array.from_buffers(
+            pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)]
+        )
+    else:
+        array = pa.array(flat, None if len(flat) or flat.dtype != object else "str")
     for size in reversed(column.shape[1:]):
         kind = pa.list_(pa.field("element", array.type, nullable=False), size)
         array = pa.FixedSizeListArray.from_arrays(array, type=kind)

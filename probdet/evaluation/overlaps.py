@@ -32,9 +32,12 @@ def nearby_pairs(
     start = np.searchsorted(reach, line(boxes[:, 0], group))
     count = (np.searchsorted(left[order], line(boxes[:, 2], group), "right") - start).clip(min=0)
     ends = np.searchsorted(np.cumsum(count), np.arange(0, count.sum(), _PAIRS_PER_BLOCK), "right")
+    top, bottom = others[order, 1], others[order, 3]
     for first, last in pairwise(np.unique([*ends, len(boxes)])):
         owner, other = ranges(start[first:last], count[first:last])
-        yield owner + first, order[other]
+        block = boxes[first:last]
+        level = (top[other] < block[:, 3][owner]) & (bottom[other] > block[:, 1][owner])
+        yield owner[level] + first, order[other[level]]
 
 
 def overlapping(
