@@ -62,9 +62,10 @@ def certify(
     reused = not set(calibrated_on).isdisjoint(predictions.image_id[found.row].tolist())
     order: Order = "hardness" if "hardness" in predictions.extras and not reused else "score"
     has_sigma = found.covariance is not None and found.covariance.any() and not reused
-    found = found.replace(score=priority(predictions, order)[found.row])
+    ranking = priority(predictions, order)
+    found = found.replace(score=ranking[found.row])
     if max_accepted:
-        everywhere = rank_in_image(dense_codes(predictions.image_id), priority(predictions, order))
+        everywhere = rank_in_image(dense_codes(predictions.image_id), ranking)
         found = found[everywhere[found.row] < max_accepted]
 
     rng, cap = np.random.default_rng(seed), max_accepted or DEFAULT_CAP
@@ -84,10 +85,7 @@ def certify(
     if last is None:
         raise _shortfall(margins, noun, target_precision, confidence)
 
-    # One image from each sequence, since a sequence's images are not exchangeable with new ones.
-    shuffled = rng.permutation(len(unit))
-    chosen = np.zeros(len(unit), bool)
-    chosen[shuffled[np.unique(unit[shuffled], return_index=True)[1]][role == 2]] = True
+    chosen = _one_image_each(unit, role == 2, rng)
     accepted = found[chosen[found.image] & (found.score >= grid[last])]
     certificate = Certificate(
         model=predictions.metadata.model,
@@ -118,6 +116,14 @@ def _units(images: Images, pattern: str | None) -> np.ndarray:
             f"--sequence-pattern does not match {images.file_name[found.index(None)]!r}."
         )
     return dense_codes(np.array([m[min(m.re.groups, 1)] for m in found if m], dtype=object))
+
+
+def _one_image_each(unit: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A mask of one image per wanted unit: a sequence's images are not exchangeable."""
+    shuffled = rng.permutation(len(unit))
+    chosen = np.zeros(len(unit), bool)
+    chosen[shuffled[np.unique(unit[shuffled], return_index=True)[1]][wanted]] = True
+    return chosen
 
 
 def _grid(values: np.ndarray) -> np.ndarray:
