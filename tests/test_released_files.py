@@ -1,0 +1,54 @@
+"""Files that earlier releases wrote, from generated data. They are never written again."""
+
+import json
+from pathlib import Path
+
+import pytest
+from conftest import DETECTORS
+from reference import assert_same_predictions
+
+import probdet
+from probdet.engine.checkpoint import Checkpoint
+
+V1 = Path(__file__).parent / "released/v1"
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_a_checkpoint_predicts_what_it_did(detector):
+    found = probdet.Predictor.load(V1 / f"{detector}.pth", device="cpu")(V1 / "scene.png")
+    stored = probdet.read_predictions(V1 / f"{detector}.parquet")
+    assert len(stored) >= 3
+    assert_same_predictions(found, stored, atol=1e-3)
+    assert found.metadata.to_dict() == stored.metadata.to_dict()
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_a_run_resumes(detector, scenes, probdet_cli, write, tmp_path):
+    write("model_final.pth", (V1 / f"{detector}.pth").read_bytes())
+    config = write("config.yaml", Checkpoint.load(tmp_path).cfg.dump())
+    options = ["OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 502, "DATASETS.TRAIN", scenes["test"]]
+    options += ["DATASETS.TEST", "", "DATASETS.CALIBRATION", ""]
+    probdet_cli("train", "--config-file", config, "--resume", *options)
+    assert "Resuming at iteration 500" in (tmp_path / "log.txt").read_text()
+    assert Checkpoint.load(tmp_path).trainer["iteration"] == 501
+
+
+def test_a_calibration_and_a_certificate_give_what_they_did():
+    found = probdet.read_predictions(V1 / "faster_rcnn.parquet")
+    found = probdet.Calibration.load(V1 / "calibration.json").apply(found)
+    found = probdet.Certificate.load(V1 / "certificate.json").apply(found)
+    stored = probdet.read_predictions(V1 / "certified.json")
+    assert_same_predictions(found, stored, atol=1e-6)
+    assert found.metadata.to_dict() == stored.metadata.to_dict()
+
+
+def test_an_embedding_and_a_multiview_model_give_what_they_did(probdet_cli, tmp_path):
+    stored = probdet.read_predictions(V1 / "embedded.parquet")
+    embedding = probdet.retrieval.Embedding.load(V1 / "embedding.json")
+    assert_same_predictions(embedding.apply(stored), stored, atol=1e-4)
+
+    files = V1 / "multiview.json", V1 / "embedded.parquet"
+    probdet_cli("multiview", "fuse", *files, "--steps", 2, "--json", tmp_path / "fused.json")
+    now, then = (json.loads((f / "fused.json").read_text())["objects"] for f in (tmp_path, V1))
+    assert len(then) == 3
+    assert now == [o | {"belief": pytest.approx(o["belief"], rel=1e-4)} for o in then]
