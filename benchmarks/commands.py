@@ -1,100 +1,228 @@
 """Each command and its Python form, on a small and a large input, with peak memory.
 
-    python benchmarks/commands.py DEMO_FOLDER
+    python benchmarks/commands.py DEMO_FOLDER [GROUP ...]
 
-DEMO_FOLDER is what `probdet demo` wrote. The Python time leaves out imports and, since it takes
-objects, reading and writing files.
+DEMO_FOLDER is what `probdet demo` wrote. The Python time leaves out imports and, where the function
+takes or gives objects, their files. The floor is a process that only imports the libraries that
+the job cannot do without, reads the command's inputs and writes as many bytes as it did.
 """
 
 import contextlib
-import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from evaluation import write
 from timing import run_process
 
-FILES = (
-    "gt, found = probdet.read_ground_truth('gt.json'), probdet.read_predictions('found.parquet')"
-)
-CALIBRATED = FILES + "; calibration = probdet.Calibration.load('c.json')"
-# Each command, and the set-up and the statement of its Python form.
-ON_FILES = {
-    "evaluate gt.json found.parquet": (FILES, "probdet.evaluate(gt, found)"),
-    "evaluate gt.json found.parquet --html r.html": (
-        FILES + "; from probdet.visualization.html import write_html",
-        "write_html(probdet.evaluate(gt, found), 'r.html')",
+
+class Job(NamedTuple):
+    command: str
+    python: str
+    setup: str = "pass"
+    libraries: str = "numpy"
+
+
+class Group(NamedTuple):
+    """Jobs on the inputs of the function in `command_inputs` that has the group's name."""
+
+    sizes: tuple[int, int]
+    jobs: list[Job]
+
+
+FILES = "gt = read_ground_truth('gt.json'); found = read_predictions('found.parquet')"
+CALIBRATION = f"{FILES}; calibration = probdet.Calibration.load('c.json')"
+CALIBRATED = f"{CALIBRATION}; q = calibration.apply(found)"
+PREDICTOR = "p = probdet.Predictor.load('model'); gt = read_ground_truth('gt.json')"
+VIEWS = "from probdet.retrieval import *; views = read_predictions('views.parquet')"
+EMBEDDED = f"{VIEWS}; embedded = read_predictions('e.parquet')"
+DETECTRON2, TORCH = "detectron2.modeling", "torch"
+
+GROUPS = {
+    "detections": Group(
+        (100, 5000),
+        [
+            Job("evaluate gt.json found.parquet", "probdet.evaluate(gt, found)", FILES),
+            Job(
+                "evaluate gt.json found.parquet --html r.html",
+                "write_html(probdet.evaluate(gt, found), 'r.html')",
+                f"{FILES}; from probdet.visualization.html import write_html",
+                "matplotlib.figure",
+            ),
+            Job("convert found.parquet a.json", "write_predictions(found, 'b.json')", FILES),
+            Job(
+                "calibrate fit gt.json found.parquet --out c.json",
+                "probdet.Calibration.fit(gt, found)",
+                FILES,
+            ),
+            Job(
+                "calibrate apply c.json found.parquet --out q.parquet",
+                "calibration.apply(found)",
+                CALIBRATION,
+            ),
+            Job(
+                "calibrate risk gt.json q.parquet",
+                "risk_coverage(gt, q)",
+                f"{CALIBRATED}; from probdet.calibration.risk import risk_coverage",
+            ),
+            Job(
+                "certify gt.json found.parquet --target-precision 0.3 --out k.json",
+                "probdet.certify(gt, found, 0.3)",
+                FILES,
+            ),
+            Job(
+                "compare gt.json found.parquet q.parquet",
+                "probdet.compare(gt, [found, q])",
+                CALIBRATED,
+            ),
+        ],
     ),
-    "convert found.parquet out.json": (FILES, "probdet.write_predictions(found, 'out.json')"),
-    "calibrate fit gt.json found.parquet --out c.json": (
-        FILES,
-        "probdet.Calibration.fit(gt, found)",
+    "open_images": Group(
+        (2000, 1_000_000),
+        [
+            Job(
+                "split bbox.csv --out a",
+                "write_splits(read_ground_truth('bbox.csv'), 'b')",
+                "from probdet.data.open_images_splits import write_splits",
+            )
+        ],
     ),
-    "calibrate apply c.json found.parquet --out q.parquet": (
-        CALIBRATED,
-        "calibration.apply(found)",
+    "scenes": Group(
+        (10, 1000),
+        [
+            Job(
+                "train --config-file demo/retinanet OUTPUT_DIR a DATASETS.TRAIN gt.json "
+                "DATASETS.TEST () SOLVER.MAX_ITER {tenth}",
+                "run(load_config('demo/retinanet', options.split()))",
+                "from probdet.engine.run import run; from probdet.engine.config import load_config; "
+                "options = 'OUTPUT_DIR b DATASETS.TRAIN gt.json DATASETS.TEST () "
+                "SOLVER.MAX_ITER {tenth}'",
+                DETECTRON2,
+            ),
+            Job(
+                "predict model gt.json --images images --out p.parquet",
+                "[p('images/' + name) for name in gt.images.file_name]",
+                PREDICTOR,
+                DETECTRON2,
+            ),
+            Job(
+                "sweep model few.json --images images --out s",
+                "sweep(p, read_ground_truth('few.json'), 't', images='images')",
+                f"{PREDICTOR}; import imagecorruptions; from probdet.inference.sweep import sweep",
+                f"{DETECTRON2}, imagecorruptions",
+            ),
+            Job(
+                "export model --out a.onnx",
+                "export(probdet.Predictor.load('model', raw=True), 'b.onnx')",
+                "from probdet.inference.export import export",
+                DETECTRON2,
+            ),
+            Job(
+                "draw p.parquet --images images --out drawn",
+                "draw_all('p.parquet', 'again', 'images')",
+                "from probdet.visualization.drawing import draw_all",
+            ),
+            Job(
+                "inspect p.parquet --gt gt.json --images images --no-app",
+                "load('p.parquet', 'gt.json', 'images', score_threshold=0.4)",
+                "from probdet.visualization.fiftyone import load",
+                "fiftyone",
+            ),
+            Job(
+                "embed extract few.json --images images --out f.parquet",
+                "with_features('few.json', 'images')",
+                "from probdet.retrieval.extraction import with_features; "
+                "from transformers import Dinov2Model",
+                "transformers.models.dinov2.modeling_dinov2",
+            ),
+        ],
     ),
-    "calibrate risk gt.json q.parquet": (
-        CALIBRATED + "; q = calibration.apply(found); from probdet.calibration import risk",
-        "risk.risk_coverage(gt, q)",
-    ),
-    "certify gt.json found.parquet --target-precision 0.3 --out k.json": (
-        FILES,
-        "probdet.certify(gt, found, 0.3)",
-    ),
-    "compare gt.json found.parquet q.parquet": (
-        CALIBRATED,
-        "probdet.compare(gt, [found, calibration.apply(found)])",
+    "views": Group(
+        (1000, 100_000),
+        [
+            Job(
+                "embed fit views.parquet --out e.json",
+                "fit_embedding(views)",
+                f"{VIEWS}; from probdet.retrieval.training import fit_embedding",
+                TORCH,
+            ),
+            Job(
+                "embed apply e.json views.parquet --out e.parquet",
+                "Embedding.load('e.json').apply(views)",
+                VIEWS,
+            ),
+            Job("embed search e.parquet --row 7", "Index(embedded).like_row(7)", EMBEDDED),
+            Job("embed novel e.parquet", "embedded.extras['novelty'].argsort()", EMBEDDED),
+            Job(
+                "embed audit views.parquet",
+                "audit_labels(views)",
+                f"{VIEWS}; from probdet.retrieval.training import audit_labels",
+                TORCH,
+            ),
+            Job(
+                "multiview fit views.parquet --out m.json",
+                "fit_pair_model(views)",
+                f"{VIEWS}; from probdet.multiview.training import fit_pair_model",
+                TORCH,
+            ),
+            Job(
+                "multiview fuse m.json views.parquet",
+                "recognise(PairModel.load('m.json'), views)",
+                f"{VIEWS}; from probdet.multiview.observer import PairModel, recognise",
+            ),
+        ],
     ),
 }
-PREDICTOR = "p = probdet.Predictor.load('model')"
-ON_IMAGES = {
-    "predict model gt.json --images images --out p.parquet": (
-        PREDICTOR + "; names = probdet.read_ground_truth('gt.json').images.file_name",
-        "[p(f'images/{name}') for name in names]",
-    ),
-    "draw p.parquet --images images --out drawn": (
-        "from probdet.visualization.drawing import draw_all",
-        "draw_all('p.parquet', 'drawn', 'images')",
-    ),
-    "inspect p.parquet --gt gt.json --images images --no-app": (
-        "from probdet.visualization.fiftyone import load",
-        "load('p.parquet', 'gt.json', 'images', score_threshold=0.4)",
-    ),
-}
-TIMED = (
-    "import time, probdet; {}; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
-)
+TIMED = """import time, probdet
+from probdet.data import *
+{}
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)"""
+FLOOR = """import os, sys, {}
+from pathlib import Path
+for path in sys.argv[2:]:
+    with open(path, "rb") as file:
+        while file.read(1 << 22):
+            pass
+with open("floor", "wb") as file:
+    file.writelines([os.urandom(1 << 16)] * (int(sys.argv[1]) >> 16))"""
 
 
-def measure(jobs: dict[str, tuple[str, str]], size: str) -> None:
-    for command, python in jobs.items():
-        seconds, memory = run_process(sys.executable, "-m", "probdet", *shlex.split(command))
-        printed = subprocess.check_output([sys.executable, "-c", TIMED.format(*python)])
-        cells = f"{seconds:.2f} s", f"{memory:.2f} GB", f"{float(printed.split()[-1]):.2f} s"
-        print(command, size, *cells, sep=" | ", flush=True)
+def files_in(*paths: Path) -> set[Path]:
+    return {file for path in paths for file in (path, *path.rglob("*")) if file.is_file()}
 
 
-def main(demo: Path) -> None:
-    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
-        folder = Path(name)
-        os.environ["FIFTYONE_DATABASE_DIR"] = str(folder / "database")
-        for images in (100, 5000):
-            write(folder, ("parquet",), {"images": images, "seed": 1})
-            measure(ON_FILES, f"{images} images")
-        (folder / "model").symlink_to(demo)
-        (folder / "images").symlink_to(demo / "scenes_train")
-        scenes = json.loads((folder / "images/annotations.json").read_text())
-        for images in (10, 1000):
-            annotations = [a for a in scenes["annotations"] if a["image_id"] < images]
-            part = {"images": scenes["images"][:images], "annotations": annotations}
-            (folder / "gt.json").write_text(json.dumps(scenes | part))
-            measure(ON_IMAGES, f"{images} scenes")
+def measure(job: Job, size: int) -> None:
+    command, setup = (text.format(tenth=max(size // 10, 10)) for text in (job.command, job.setup))
+    words, before = shlex.split(command), files_in(Path())
+    inputs = files_in(*map(Path, words))
+    seconds, memory = run_process(sys.executable, "-m", "probdet", *words)
+    written = sum(file.stat().st_size for file in files_in(Path()) - before)
+    floor = run_process(sys.executable, "-c", FLOOR.format(job.libraries), written, *inputs)[0]
+    Path("floor").unlink()
+    printed = subprocess.check_output([sys.executable, "-c", TIMED.format(setup, job.python)])
+    cells = f"{seconds:.1f} s, {memory:.2f} GB", f"{float(printed.split()[-1]):.2f} s"
+    print(command[:50], size, *cells, f"floor {floor:.1f} s", sep=" | ", flush=True)
+
+
+def main(demo: Path, names: list[str]) -> None:
+    for name in names or GROUPS:
+        for size in GROUPS[name].sizes:
+            with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as database:
+                os.environ["FIFTYONE_DATABASE_DIR"] = database
+                # In another process, since a child's peak memory starts from its parent's.
+                make = f"import os, command_inputs as c; os.chdir({folder!r}); c.{name}({size})"
+                subprocess.run([sys.executable, "-c", make], cwd=Path(__file__).parent, check=True)
+                shutil.copy(demo / "model_final.pth", Path(folder) / "model")
+                with contextlib.chdir(folder):
+                    for job in GROUPS[name].jobs:
+                        measure(job, size)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])

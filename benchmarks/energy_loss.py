@@ -18,6 +18,7 @@ def sampled_loss(mean: torch.Tensor, factor: torch.Tensor, target: torch.Tensor)
 
 def main() -> None:
     torch.set_num_threads(1)
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     mean, target = torch.randn(BOXES, 4, requires_grad=True), torch.randn(BOXES, 4)
     factor = (0.3 * torch.randn(BOXES, 4, 4).tril(-1) + torch.eye(4)).requires_grad_()

@@ -118,10 +118,8 @@ def compare(detector: str, images: list[np.ndarray]) -> None:
     gap = abs(theirs[:, None] - mine).max(2).min(1).max()
     print(f"{detector}: {len(mine)} and {len(theirs)} detections, at most {gap:.1e} px apart")
     for name, value in seconds.items():
-        print(
-            f"  {name}  {value / len(images):5.2f} s per image  {seconds['peer'] / value:4.2f}x",
-            flush=True,
-        )
+        each, ratio = 1000 * value / len(images), seconds["peer"] / value
+        print(f"  {name}  {each:6.1f} ms per image  {ratio:4.2f}x", flush=True)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -14,8 +15,14 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], repeats: int) -> di
         for name, job in jobs.items():
             start = time.perf_counter()
             job()
+            _wait_for_gpu()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def _wait_for_gpu() -> None:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def run_process(*command: object) -> tuple[float, float]:

@@ -30,10 +30,10 @@ def main() -> None:
             )
             jobs[loss] = partial(Trainer(cfg, model).step, batch)
         with EventStorage():
-            seconds = median_seconds(jobs, repeats=5)
+            seconds = median_seconds(jobs, repeats=50 if torch.cuda.is_available() else 5)
         ratio = seconds["energy"] / seconds["none"]
         print(
-            detector, *(f"{name} {value:.2f} s" for name, value in seconds.items()), f"{ratio:.3f}x"
+            detector, *(f"{name} {value:.3f} s" for name, value in seconds.items()), f"{ratio:.3f}x"
         )
 
 

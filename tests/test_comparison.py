@@ -6,7 +6,7 @@ from workload import make_workload
 
 import probdet
 from probdet.data import Images, Predictions, coco
-from probdet.evaluation.comparison import _statistics
+from probdet.evaluation.resampled_report import ResampledReport
 
 
 def test_a_weighted_resample_equals_evaluating_repeated_images():
@@ -24,7 +24,7 @@ def test_a_weighted_resample_equals_evaluating_repeated_images():
     )
     expected = probdet.evaluate(repeated_gt, repeated, score_threshold=0.3)
     weights = np.bincount(drawn, minlength=15)[:, None].astype(float)
-    ours = _statistics(probdet.evaluate(gt, found, score_threshold=0.3))(weights)
+    ours = ResampledReport(probdet.evaluate(gt, found, score_threshold=0.3))(weights)
     for name, value in (
         expected.matched | {k: expected.ap[k] for k in ("AP", "AP50", "AP75")}
     ).items():

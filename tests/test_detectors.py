@@ -140,7 +140,7 @@ def test_caffe2_backbone_weights_load(tmp_path):
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_covariances_scale_to_the_original_image(detector, trained, scenes):
     model = probdet.Predictor.load(trained(detector), device="cpu").members[0].model
-    image = torch.tensor(read_image(scenes["test"].with_name("00000.png"))).permute(2, 0, 1)
+    image = torch.tensor(read_image(scenes["test"].with_name("test_00000.png"))).permute(2, 0, 1)
     same, larger = (
         model([{"image": image, "height": 128 * k, "width": 128 * j}])[0]["instances"]
         for j, k in ((1, 1), (2, 4))
@@ -214,7 +214,7 @@ def test_speed_ups_change_no_result(detector, trained, scenes):
     weights = read_weights(str(trained(detector) / "model_final.pth"))
     model, pixels = (
         build_detector(weights.origin, THREE).eval(),
-        read_image(scenes["test"].with_name("00001.png")),
+        read_image(scenes["test"].with_name("test_00001.png")),
     )
     weights.load_into(model)
     with torch.no_grad():

@@ -20,7 +20,7 @@ def test_onnx_agrees_with_pytorch_at_several_sizes(
     predictor = probdet.Predictor.load(
         trained(detector), raw=True, options=["INPUT.MIN_SIZE_TEST", 0]
     )
-    scene = Image.open(scenes["test"].with_name("00000.png"))
+    scene = Image.open(scenes["test"].with_name("test_00000.png"))
     blank = np.full((96, 96, 3), 40, np.uint8)
     for pixels in (
         np.array(scene),

@@ -23,7 +23,7 @@ from probdet.modeling.candidates import Candidates, CodedBoxes
 
 @pytest.fixture
 def scene(scenes):
-    return scenes["test"].with_name("00000.png")
+    return scenes["test"].with_name("test_00000.png")
 
 
 def test_every_kind_of_source_gives_the_same(trained, scenes, scene, probdet_cli, tmp_path):
@@ -118,9 +118,9 @@ def test_an_interrupted_run_goes_on_and_is_never_stale(
     monkeypatch.setattr(probdet.Predictor, "run", counted)
     probdet_cli(*command, tmp_path / "p.parquet", status=130)
     assert not (tmp_path / "p.parquet").exists()
-    shutil.copy(images / "00039.png", images / "00020.png")
+    shutil.copy(images / "val_00039.png", images / "val_00020.png")
     probdet_cli(*command, tmp_path / "p.parquet")
-    assert done[35:] == [f"{i:05}.png" for i in range(16, 40)]
+    assert done[35:] == [f"val_{i:05}.png" for i in range(16, 40)]
     probdet_cli(*command, tmp_path / "whole.parquet")
     assert_same_predictions(
         *(probdet.read_predictions(tmp_path / n) for n in ("p.parquet", "whole.parquet"))

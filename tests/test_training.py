@@ -255,7 +255,7 @@ def test_rough_data(train_command, probdet_cli, scenes, tmp_path):
     coco["categories"] += [{"id": 10**9, "name": "a fourth"}]
     shutil.copytree(scenes["test"].parent, tmp_path / "data")
     (tmp_path / "data/annotations.json").write_text(json.dumps(coco))
-    (tmp_path / "data/00001.png").write_bytes(b"not an image")
+    (tmp_path / "data/test_00001.png").write_bytes(b"not an image")
     options = [
         "DATASETS.TRAIN",
         tmp_path / "data/annotations.json",
@@ -270,7 +270,7 @@ def test_rough_data(train_command, probdet_cli, scenes, tmp_path):
     )
     log = (tmp_path / "run/log.txt").read_text()
     assert "Dropped 1 boxes of zero area" in log
-    assert "00001.png cannot be read" in log
+    assert "test_00001.png cannot be read" in log
     assert probdet.Predictor.load(tmp_path / "run").metadata.classes.ids == (1, 2, 3, 10**9)
 
 

@@ -41,7 +41,7 @@ def test_a_drawn_ellipse_reaches_two_sigma():
 
 
 def test_draw_stays_inside_its_folder(scenes, write, probdet_cli, tmp_path):
-    shutil.copy(scenes["test"].with_name("00000.png"), tmp_path / "a.png")
+    shutil.copy(scenes["test"].with_name("test_00000.png"), tmp_path / "a.png")
     gt = write(
         "data/gt.json",
         {"images": [{"id": 1, "file_name": "../a.png"}], "categories": [{"id": 1, "name": "a\nb"}]},

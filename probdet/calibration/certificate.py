@@ -12,6 +12,8 @@ from probdet.data.columns import dense_codes
 from probdet.data.stored import Stored
 from probdet.errors import InputError
 
+DEFAULT_CAP = 3
+
 Order = Literal["score", "hardness"]
 
 

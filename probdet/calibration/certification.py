@@ -1,16 +1,14 @@
 """Making a certificate: split the images, test thresholds, and size the intervals."""
 
-import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from probdet.calibration import learn_then_test
-from probdet.calibration.certificate import Certificate, Order, priority, rank_in_image
+from probdet.calibration.certificate import DEFAULT_CAP, Certificate, Order, priority, rank_in_image
 from probdet.calibration.intervals import Intervals
-from probdet.calibration.outcomes import verdicts
+from probdet.calibration.statement import in_words, shortfall
 from probdet.data import (
     Aligned,
     GroundTruth,
@@ -21,11 +19,12 @@ from probdet.data import (
     read_predictions,
 )
 from probdet.data.columns import dense_codes
+from probdet.data.fitted_images import calibration_images
 from probdet.errors import InputError
+from probdet.evaluation.verdicts import verdicts
 from probdet.files import PathLike
 
 SHARES = {"design": 0.2, "test": 0.55, "intervals": 0.25}
-DEFAULT_CAP = 3
 _GRID = 200
 
 
@@ -58,8 +57,7 @@ def certify(
     found = align(gt, predictions, **alignment)
     # What a calibration learned from these very images cannot be tested on them. The order of
     # scores is safe, since calibration does not change it.
-    calibrated_on = predictions.metadata.applied.get("calibration", {}).get("image_ids", ())
-    reused = not set(calibrated_on).isdisjoint(predictions.image_id[found.row].tolist())
+    reused = calibration_images(found.gt.images, predictions).any()
     order: Order = "hardness" if "hardness" in predictions.extras and not reused else "score"
     has_sigma = found.covariance is not None and found.covariance.any() and not reused
     ranking = priority(predictions, order)
@@ -69,10 +67,8 @@ def certify(
         found = found[everywhere[found.row] < max_accepted]
 
     rng, cap = np.random.default_rng(seed), max_accepted or DEFAULT_CAP
-    unit, noun = (
-        _units(found.gt.images, sequence_pattern),
-        "sequences" if sequence_pattern else "images",
-    )
+    unit = _units(found.gt.images, sequence_pattern)
+    noun = "sequences" if sequence_pattern else "images"
     count = unit.max(initial=-1) + 1
     role = np.searchsorted(np.cumsum(list(SHARES.values())) * count, rng.permutation(count) + 0.5)
     grid = _grid(found.score[role[unit[found.image]] == 0])
@@ -83,7 +79,8 @@ def certify(
             margins[role == 0], margins[role == 1], 1 - confidence
         )
     if last is None:
-        raise _shortfall(margins, noun, target_precision, confidence)
+        needed = learn_then_test.units_needed(margins, 1 - confidence) / SHARES["test"]
+        raise shortfall(needed, len(margins), noun, target_precision, confidence)
 
     chosen = _one_image_each(unit, role == 2, rng)
     accepted = found[chosen[found.image] & (found.score >= grid[last])]
@@ -99,7 +96,7 @@ def certify(
         images={name: int((role[unit] == index).sum()) for index, name in enumerate(SHARES)},
         intervals=Intervals.fit(accepted, coverage, "sigma" if has_sigma else "size"),
     )
-    certificate.statement.extend([*_in_words(certificate, noun, reused), *found.notes])
+    certificate.statement.extend([*in_words(certificate, noun, reused), *found.notes])
     return certificate
 
 
@@ -148,55 +145,3 @@ def _margins(
     total = np.zeros((unit.max() + 1, len(grid)))
     np.add.at(total, unit, learn_then_test.margins(accepted, hits, precision, cap)[:, :-1])
     return total / np.bincount(unit)[:, None]
-
-
-def _shortfall(margins: np.ndarray, noun: str, precision: float, confidence: float) -> InputError:
-    needed = learn_then_test.units_needed(margins, 1 - confidence) / SHARES["test"]
-    advice = (
-        f"No threshold reaches it on these {noun}, so more would hardly help; lower the target."
-    )
-    if math.isfinite(needed):
-        rounded = float(f"{max(needed, 1.5 * len(margins)):.2g}")
-        advice = f"It would take about {rounded:.0f} {noun}, or a lower target."
-    return InputError(
-        f"Cannot certify a precision of {precision:g} with {confidence:.0%} confidence from "
-        f"{len(margins)} {noun}. {advice}"
-    )
-
-
-def _in_words(c: Certificate, noun: str, reused: bool) -> Iterator[str]:
-    rule = (
-        f"a score of at least {c.threshold:.4g}"
-        if c.order == "score"
-        else f"a hardness of at most {c.threshold:.4g}"
-    )
-    limit = f", at most {c.cap} per image" if c.pooled else ""
-    yield f"Accept detections with {rule}{limit}. Review the rest."
-    weighting = (
-        ""
-        if c.pooled
-        else f" An image counts for at most {c.cap} detections, so pooled precision may be lower."
-    )
-    yield (
-        f"Guaranteed: with {100 * c.confidence:g}% confidence, at least "
-        f"{100 * c.target_precision:g}% "
-        f"of the accepted detections on new {noun} from the same source are correct: of the right "
-        f"class, with an IoU of at least 0.5, and not duplicates.{weighting}"
-        + " Each sequence counts equally."
-        * (noun == "sequences")
-    )
-    usual = c.intervals.multiples(np.array([DEFAULT_CAP]))[0]
-    yield (
-        f"Guaranteed on average over calibration sets: of the accepted detections that are on an "
-        f"object, at least {100 * c.intervals.coverage:g}% have all four true edges inside their "
-        f"intervals. These rest on {len(c.intervals.scores)} boxes"
-        + (", too few to make them finite." if math.isinf(usual) else ".")
-    )
-    yield (
-        "Not guaranteed: that objects are found; anything about one image, one class or the "
-        "detections for review; anything under another camera, scene or model; or anything at "
-        f"all if these {noun} depend on each other or trained the model. Detections on crowd "
-        "regions count neither way."
-    )
-    if reused:
-        yield "The calibration was fitted on these images, so its hardness and sigmas are not used."

@@ -8,9 +8,10 @@ from typing import Literal, Self
 import msgspec
 import numpy as np
 
+from probdet.calibration.certificate import priority
 from probdet.calibration.features import Features, logit, sigmoid
 from probdet.calibration.logistic import fit_logistic
-from probdet.calibration.risk import Ranking
+from probdet.calibration.ranking import Ranking
 from probdet.data import Aligned
 
 _FOLDS = 4
@@ -37,12 +38,16 @@ class Hardness(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def fit(
-        cls, features: Features, found: Aligned, logits: np.ndarray, uses_covariance: bool
+        cls,
+        features: Features,
+        found: Aligned,
+        by_score: Ranking,
+        logits: np.ndarray,
+        uses_covariance: bool,
     ) -> Self:
         """`logits` are the calibrated scores', for all predictions; `found` are those scored."""
         inputs = np.column_stack(_inputs(features, logits, uses_covariance))[found.row]
         logits = logits[found.row]
-        by_score = Ranking(found, logits)
         counts, correct = by_score.counts, by_score.correct
 
         def fit_on(rows: np.ndarray) -> np.ndarray:
@@ -53,9 +58,10 @@ class Hardness(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if (counts & (fold != index)).any():
                 held_out[fold == index] += inputs[fold == index] @ fit_on(counts & (fold != index))
         orders = {"score": by_score, "fitted": Ranking(found, held_out)}
-        if (trained := features.predictions.extras.get("hardness")) is not None:
-            orders["trained"] = Ranking(found, -trained[found.row].astype(float))
-        areas = {name: float(order.area()[0]) for name, order in orders.items()}
+        if "hardness" in features.predictions.extras:
+            trained = priority(features.predictions, "hardness")
+            orders["trained"] = Ranking(found, trained[found.row])
+        areas = {name: order.area for name, order in orders.items()}
         winner = min(areas, key=areas.__getitem__)  # the score, if they tie
         return cls(winner, areas, fit_on(counts).tolist(), uses_covariance)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from probdet.data import Aligned, Predictions
-from probdet.evaluation.matching import match
+from probdet.evaluation.matching import on_objects
 from probdet.evaluation.scores import residuals
 
 Scale = Literal["sigma", "size"]
@@ -25,8 +25,7 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def fit(cls, accepted: Aligned, coverage: float, scale: Scale) -> Self:
-        matches = match(accepted)[0]
-        matches = matches[matches.object >= 0]
+        matches = on_objects(accepted)
         scaled = abs(residuals(accepted, matches)) / _scales(accepted, scale)[matches.detection]
         return cls(coverage, scale, sorted(scaled.max(1).tolist()))
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from probdet import gaussian
 from probdet.calibration.features import Features
 from probdet.calibration.hardness import Hardness
-from probdet.calibration.outcomes import verdicts
+from probdet.calibration.ranking import Ranking
 from probdet.calibration.score_map import ScoreMap, with_score
 from probdet.calibration.spread import Spread
 from probdet.data import (
@@ -26,7 +27,7 @@ from probdet.data.stored import Stored
 from probdet.data.validation import refuse
 from probdet.errors import InputError
 from probdet.evaluation.coco_ap import CocoEvaluation
-from probdet.evaluation.matching import match
+from probdet.evaluation.matching import on_objects
 from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.scores import residuals
 from probdet.files import PathLike
@@ -38,7 +39,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
     """
     Attributes:
         score_threshold: on the original scores. The radii hold for detections at or above it.
-        image_ids: the images that it was fitted on.
+        image_ids, file_names: the images that it was fitted on; the names only where known.
     """
 
     classes: Classes
@@ -48,6 +49,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
     radii: tuple[float, float, float]
     score_threshold: float
     image_ids: list[Id]
+    file_names: list[str] | UnsetType = UNSET
 
     @classmethod
     def fit(
@@ -64,11 +66,11 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         if score_threshold is None:
             best = CocoEvaluation(found).best_f1_scores()
             score_threshold = PROTOCOLS["default"].mean_threshold(best) or 0.0
-        matches = match(found)[0]
-        matches = matches[matches.object >= 0]
+        matches = on_objects(found)
         rows, residual = found.row[matches.detection], residuals(found, matches)
         confident = predictions.score[rows] >= score_threshold
-        counts, correct, _ = verdicts(found, found.score)
+        by_score = Ranking(found, found.score)
+        counts, correct = by_score.counts, by_score.correct
         if (usable := min(confident.sum(), correct.sum())) < MIN_BOXES:
             raise InputError(
                 f"{predictions.source} has only {usable} correct detections with a score of "
@@ -77,35 +79,29 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
 
         scores = ScoreMap.fit(found.score[counts], correct[counts])
         spread = Spread.fit(features, rows, residual)
-        covariance = spread(features).covariance
-        assert covariance is not None
-        factor = gaussian.cholesky(covariance[rows[confident]], jitter=1e-9)
-        distance = np.sqrt(gaussian.mahalanobis_squared(residual[confident], factor))
-        # The (n + 1) p-th smallest is what covers a share p of new boxes.
-        radii = np.quantile(
-            np.nan_to_num(distance, nan=1e9), gaussian.REGION_LEVELS, method="weibull"
-        )
+        logits, names = scores.logits(predictions.score), found.gt.images.file_name
         return cls(
             model=predictions.metadata.model,
             classes=model_classes(gt, predictions),
             scores=scores,
             spread=spread,
-            hardness=Hardness.fit(
-                features, found, scores.logits(predictions.score), spread.corrects
-            ),
-            radii=tuple(radii.tolist()),
+            hardness=Hardness.fit(features, found, by_score, logits, spread.corrects),
+            radii=_radii(spread(features)[rows[confident]], residual[confident]),
             score_threshold=float(score_threshold),
             image_ids=sorted(set(predictions.image_id[found.row].tolist())),
+            file_names=sorted(names) if (names != "").all() else UNSET,
         )
 
     def describe(self, metadata: Metadata) -> Metadata:
         self.check_model(metadata)
+        images: dict[str, list] = {"image_ids": self.image_ids}
+        images |= {"file_names": self.file_names} if self.file_names else {}
         return replace(
             metadata,
             classes=metadata.classes or self.classes,
             model=f"{metadata.model} calibrated:{self.digest}".strip(),
             radii=self.radii,
-            applied=metadata.applied | {"calibration": {"image_ids": self.image_ids}},
+            applied=metadata.applied | {"calibration": images},
         )
 
     def apply(self, predictions: Predictions) -> Predictions:
@@ -142,6 +138,15 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
             f"from raw score {self.score_threshold:.2f}\n"
             f"Hardness:    {self.hardness.winner} (held-out area under risk-coverage: {areas})"
         )
+
+
+def _radii(boxes: Predictions, residual: np.ndarray) -> tuple[float, float, float]:
+    """The Mahalanobis distances that hold each of `REGION_LEVELS` of the errors (N, 4)."""
+    assert boxes.covariance is not None
+    factor = gaussian.cholesky(boxes.covariance, jitter=1e-9)
+    distance = np.nan_to_num(np.sqrt(gaussian.mahalanobis_squared(residual, factor)), nan=1e9)
+    # The (n + 1) p-th smallest is what covers a share p of new boxes.
+    return tuple(np.quantile(distance, gaussian.REGION_LEVELS, method="weibull").tolist())
 
 
 def _check_scores(predictions: Predictions) -> None:

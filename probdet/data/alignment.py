@@ -1,6 +1,5 @@
 """Joining predictions to ground truth: which image and which class each detection is of."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,6 +8,7 @@ import numpy as np
 
 from probdet.data.class_alignment import align_classes, unknown_ids
 from probdet.data.columns import Columns, positions
+from probdet.data.fitted_images import fitted_images
 from probdet.data.ground_truth import GroundTruth, Images
 from probdet.data.predictions import Predictions
 from probdet.errors import InputError
@@ -127,10 +127,8 @@ def _with_sizes(
         return gt
     if (seen := predictions.metadata.images) is not None:
         rows = locate(gt.images, seen)
-        width[rows[rows >= 0]], height[rows[rows >= 0]] = (
-            seen.width[rows >= 0],
-            seen.height[rows >= 0],
-        )
+        seen, rows = seen[rows >= 0], rows[rows >= 0]
+        width[rows], height[rows] = seen.width, seen.height
     detected = np.bincount(image[image >= 0], minlength=len(width)) > 0
     if not (folder or gt.relative) or (width * height)[detected].all():
         return gt.with_sizes(width, height)
@@ -148,19 +146,13 @@ def _with_sizes(
 
 
 def _without_fitted(aligned: Aligned, predictions: Predictions) -> Aligned:
-    fitted, images = predictions.metadata.fitted_on, aligned.gt.images
-    if fitted is None:
-        return aligned
-    # By name, since other datasets reuse the ids. COCO 2014 puts a prefix before the same names.
-    names = set(fitted.file_name)
-    used = np.array([re.split("[/_]", name)[-1] in names for name in images.file_name], dtype=bool)
-    used |= (images.file_name == "") & (positions(images.id, fitted.id) >= 0)
-    if used.all():
-        raise InputError(
-            f"The model was fitted on all {len(images)} images of {aligned.gt.source}, so its "
-            "scores would flatter it. Use other images, or --keep-fitted."
-        )
+    used = fitted_images(aligned.gt.images, predictions)
     if not used.any():
         return aligned
+    if used.all():
+        raise InputError(
+            f"The model was fitted on all {len(used)} images of {aligned.gt.source}, so its "
+            "scores would flatter it. Use other images, or --keep-fitted."
+        )
     note = f"Left out {used.sum()} images that the model was fitted on (--keep-fitted keeps them)."
     return aligned.on_images(~used).noting(note)

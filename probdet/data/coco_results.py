@@ -25,9 +25,12 @@ from probdet.data.records import (
     to_records,
 )
 from probdet.errors import InputError
+from probdet.threads import map_ahead
 
 # Each column's shape within a record, and its type.
 Layout = dict[str, tuple[tuple[int, ...], str]]
+
+_OPTIONAL = ("cls_prob", "bbox_covar")
 
 
 def read(path: Path) -> Predictions:
@@ -88,8 +91,8 @@ def _convert(items: list[Any], layout: Layout, path: Path) -> Records:
         if {buffer.nbytes for buffer in buffers} != {8 * math.prod(shape)}:
             raise ValueError(f"{path}: {key} has the wrong length.")
         columns[key] = np.frombuffer(b"".join(buffers)).reshape(-1, *shape).astype(dtype)
-    for key in {"cls_prob", "bbox_covar"} - layout.keys():
-        if any(item.get(key) for item in items):
+    for key in _OPTIONAL:
+        if key not in layout and any(item.get(key) for item in items):
             raise ValueError(f"{path}: only some records have {key}.")
     return columns
 
@@ -109,9 +112,7 @@ def _problem(record: Any, layout: Layout) -> str:
         return f"expected an object with {', '.join(REQUIRED)}."
     if missing := [key for key in (*REQUIRED[:2], *layout) if record.get(key) is None]:
         return f"{missing[0]} is missing; every record needs it."
-    if extra := [
-        key for key in ("cls_prob", "bbox_covar") if record.get(key) and key not in layout
-    ]:
+    if extra := [key for key in _OPTIONAL if record.get(key) and key not in layout]:
         return f"it has {extra[0]}, but record 0 has no such list; give it for all or for none."
     for key, (shape, _) in layout.items():
         try:
@@ -126,21 +127,24 @@ def _problem(record: Any, layout: Layout) -> str:
 
 
 def write(parts: Iterable[Predictions], path: Path) -> None:
-    separator = b""
     with path.open("wb") as file:
         file.write(b"[")
-        for part in filter(len, parts):
-            columns = to_records(part)
-            rows = zip(*(_json_values(column) for column in columns.values()), strict=True)
-            records = [dict(zip(columns, row, strict=True)) for row in rows]
-            if not separator:
-                extras = {k: (v.shape[1:], v.dtype.name) for k, v in part.extras.items()}
-                records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
-            # orjson reads the arrays directly, and gives float32 only the digits that it has.
-            lines = (orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) for record in records)
-            file.write(separator + b",\n".join(lines))
-            separator = b",\n"
+        file.writelines(map_ahead(_encode, enumerate(filter(len, parts)), workers=1))
         file.write(b"]\n")
+
+
+def _encode(numbered: tuple[int, Predictions]) -> bytes:
+    """One part's records, each on a line of its own."""
+    number, part = numbered
+    columns = to_records(part)
+    rows = zip(*map(_json_values, columns.values()), strict=True)
+    records = [dict(zip(columns, row, strict=True)) for row in rows]
+    if number == 0:
+        extras = {name: (v.shape[1:], v.dtype.name) for name, v in part.extras.items()}
+        records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
+    # orjson reads the arrays directly, and gives float32 only the digits that it has.
+    lines = [orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) for record in records]
+    return b",\n".join([b"", *lines] if number else lines)
 
 
 def _json_values(column: np.ndarray) -> Iterable[Any]:

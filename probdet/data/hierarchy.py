@@ -36,6 +36,8 @@ def expand(label: np.ndarray, targets: list[list[int]]) -> tuple[np.ndarray, np.
 
 def with_ancestors(gt: GroundTruth) -> GroundTruth:
     """Each box once for its class and once for each ancestor."""
+    if not gt.parents:
+        return gt
     rows, label = expand(gt.label, lineages(gt.parents, len(gt.classes)))
     return gt[rows].replace(label=label)
 

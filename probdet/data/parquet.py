@@ -21,6 +21,7 @@ from probdet.data.records import (
 )
 from probdet.data.validation import refuse
 from probdet.errors import InputError
+from probdet.threads import WORKERS, map_ahead
 
 _MAX_METADATA_BYTES = 1 << 30
 _SHAPES = {
@@ -67,7 +68,7 @@ def _read(path: Path) -> Predictions:
     first = read_group(filled[0])
     whole = first.allocate(starts[-1])
     store(filled[0], first)
-    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+    with ThreadPoolExecutor(WORKERS) as pool:
         list(pool.map(lambda group: store(group, read_group(group)), filled[1:]))
     return whole
 
@@ -118,16 +119,15 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
     parts = iter(parts)
     first = next(parts)
     first = first if len(first) else next(filter(len, parts), first)  # an empty file has no columns
-    schema = _table(first).schema.with_metadata(
-        {METADATA_KEY: json.dumps(first.metadata.to_dict())}
-    )
+    metadata = {METADATA_KEY: json.dumps(first.metadata.to_dict())}
+    schema = _table(first).schema.with_metadata(metadata)
     # Floats neither repeat nor compress, and trying would slow down every read.
     ids = list(REQUIRED[:2])
     with pq.ParquetWriter(
         path, schema, compression="none", use_dictionary=ids, write_statistics=[*ids, "score"]
     ) as writer:
-        for part in filter(len, chain([first], parts)):
-            writer.write_table(_table(part))
+        for table in map_ahead(_table, filter(len, chain([first], parts)), workers=1):
+            writer.write_table(table)
 
 
 def _table(predictions: Predictions) -> pa.Table:
@@ -139,9 +139,8 @@ def _table(predictions: Predictions) -> pa.Table:
 def _to_arrow(column: np.ndarray) -> pa.Array:
     flat = column.ravel()
     if flat.dtype.kind in "fi":  # `pa.array` would import pandas
-        array = pa.Array.from_buffers(
-            pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)]
-        )
+        buffers = [None, pa.py_buffer(flat)]
+        array = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), buffers)
     else:
         array = pa.array(flat, None if len(flat) or flat.dtype != object else "str")
     for size in reversed(column.shape[1:]):

@@ -27,7 +27,8 @@ def write_scenes(folder: Path, count: int, seed: int) -> Path:
     """Write images and a COCO file whose annotations also hold each edge's true `sigma`."""
     rng = np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)
-    names, objects = [f"{index:05}.png" for index in range(count)], []
+    names = [f"{folder.name}_{index:05}.png" for index in range(count)]  # no two splits share one
+    objects = []
     for index, name in enumerate(names):
         box = _layout(rng)
         label = rng.integers(len(CLASSES), size=len(box))

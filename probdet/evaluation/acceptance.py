@@ -3,19 +3,16 @@
 import numpy as np
 
 from probdet.data import Aligned, Predictions
-from probdet.evaluation.coco_ap import CocoEvaluation
-from probdet.evaluation.matching import match
+from probdet.evaluation.matching import on_objects
 from probdet.evaluation.scores import mean
+from probdet.evaluation.verdicts import verdicts
 
 
 def acceptance(found: Aligned, predictions: Predictions) -> dict[str, float]:
     """Of the accepted detections, whatever the score threshold."""
     accepted = found[predictions.extras["accepted"][found.row].astype(bool)]
-    some, every = (
-        CocoEvaluation(x, [0.5], max(len(x), 1)).verdicts(0.5) for x in (accepted, found)
-    )
-    matches = match(accepted)[0]
-    matches = matches[matches.object >= 0]
+    some, every = verdicts(accepted, accepted.score), verdicts(found, found.score)
+    matches = on_objects(accepted)
     true, rows = found.gt.box[matches.object], accepted.row[matches.detection]
     low, high = (predictions.extras[f"interval_{side}"][rows] for side in ("low", "high"))
     return {

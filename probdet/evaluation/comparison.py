@@ -1,28 +1,23 @@
 """Several sets of predictions side by side, with paired bootstrap intervals over images."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from probdet.data import GroundTruth, Predictions, read_ground_truth, read_predictions
-from probdet.data.hierarchy import with_ancestors
 from probdet.errors import InputError
 from probdet.evaluation import bootstrap
-from probdet.evaluation.challenge_ap import challenge_verdicts
-from probdet.evaluation.coco_ap import COCO_TAUS, CocoEvaluation
-from probdet.evaluation.evaluator import evaluate, on_object
-from probdet.evaluation.matching import FALSE_POSITIVE, rank_by_class
+from probdet.evaluation.evaluator import evaluate
 from probdet.evaluation.report import Report, plain
-from probdet.evaluation.scores import CLASS_SCORES, matched_scores
+from probdet.evaluation.resampled_report import ResampledReport
 from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
 from probdet.files import PathLike
 from probdet.progress import progress
-
-Statistics = Callable[[np.ndarray], dict[str, np.ndarray]]  # (I, B) weights -> (B,) by metric
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,21 +40,13 @@ class Comparison:
     def rows(self) -> tuple[list[str], list[list[str]]]:
         first, *others = self.reports
         header = ["Metric", first, *(cell for name in others for cell in (name, "difference"))]
-        rows = [
-            [LABELS.get(metric, metric)]
-            + [
-                estimate(e)
-                for entry in entries.values()
-                for e in (entry, entry.get("difference"))
-                if e
-            ]
-            for metric, entries in self.metrics.items()
-        ]
-        cuts = [number(report.score_threshold) for report in self.reports.values()]
-        return header, [
-            *rows,
-            ["score threshold", cuts[0], *(c for cut in cuts[1:] for c in (cut, ""))],
-        ]
+        rows = []
+        for metric, entries in self.metrics.items():
+            cells = (e for entry in entries.values() for e in (entry, entry.get("difference")) if e)
+            rows.append([LABELS.get(metric, metric), *map(estimate, cells)])
+        cut, *cuts = (number(report.score_threshold) for report in self.reports.values())
+        rows.append(["score threshold", cut, *(cell for other in cuts for cell in (other, ""))])
+        return header, rows
 
     @property
     def notes(self) -> list[str]:
@@ -74,10 +61,8 @@ class Comparison:
                 " The thresholds differ, and keeping fewer detections improves box and class "
                 "scores by itself: read them with the share missed, or give one threshold."
             )
-        return [
-            method,
-            *(f"{name}: {note}" for name, r in self.reports.items() for note in r.notes),
-        ]
+        own = (f"{name}: {note}" for name, r in self.reports.items() for note in r.notes)
+        return [method, *own]
 
     def table(self, markdown: bool = False) -> str:
         notes = (escaped(note, markdown) for note in self.notes)
@@ -109,29 +94,34 @@ def compare(
         name: evaluate(gt, p.with_metadata(fitted_on=fitted), **options) for name, p in sets.items()
     }
 
-    images = next(iter(reports.values())).images
-    values, draws = {}, {}
-    for name, report in progress(reports.items(), "Resampling", unit="file"):
-        statistics = _statistics(report)
-        values[name] = {key: value[0] for key, value in statistics(np.ones((images, 1))).items()}
-        blocks = [statistics(weights) for weights in bootstrap.resamples(images, resamples, seed)]
-        draws[name] = {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
-
-    first, metrics = next(iter(reports)), dict[str, Any]()
-    for key in values[first]:
-        metrics[key] = entries = {}
-        for name in reports:
-            value, drawn = values[name][key], draws[name][key]
-            entries[name] = bootstrap.interval(value, drawn, confidence)._asdict()
-            if name != first:
-                gap = bootstrap.interval(
-                    value - values[first][key], drawn - draws[first][key], confidence
-                )
-                entries[name]["difference"] = {
-                    **gap._asdict(),
-                    "significant": gap.low > 0 or gap.high < 0,
-                }
+    figures = {
+        name: _figures(report, resamples, seed)
+        for name, report in progress(reports.items(), "Resampling", unit="file")
+    }
+    first = next(iter(figures.values()))
+    metrics = {
+        key: {name: _entry(key, own[key], first[key], confidence) for name, own in figures.items()}
+        for key in first
+    }
     return Comparison(reports, plain(metrics), resamples, confidence)
+
+
+def _figures(report: Report, resamples: int, seed: int) -> dict[str, np.ndarray]:
+    """For each metric, its value and then those in the resamples."""
+    resampled = ResampledReport(report)
+    once, drawn = np.ones((report.images, 1)), bootstrap.resamples(report.images, resamples, seed)
+    blocks = [resampled(weights) for weights in chain([once], drawn)]
+    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+
+
+def _entry(key: str, values: np.ndarray, baseline: np.ndarray, confidence: float) -> dict[str, Any]:
+    own = bootstrap.interval(values[0], values[1:], confidence)
+    entry: dict[str, Any] = (own.within(0, 1) if "AP" in key else own)._asdict()
+    if values is not baseline:
+        gaps = values - baseline
+        gap = bootstrap.interval(gaps[0], gaps[1:], confidence)
+        entry["difference"] = {**gap._asdict(), "significant": gap.low > 0 or gap.high < 0}
+    return entry
 
 
 def _named(sets: Sequence[PathLike | Predictions]) -> dict[str, PathLike | Predictions]:
@@ -146,41 +136,3 @@ def _named(sets: Sequence[PathLike | Predictions]) -> dict[str, PathLike | Predi
         if len(set(names)) == len(sets):
             break
     return dict(zip(names, sets, strict=True))
-
-
-def _statistics(report: Report) -> Statistics:
-    found, kept, matches, scores, missed = report.details
-    coco, gt = CocoEvaluation(found, COCO_TAUS), found.gt
-    objects = coco.gt[~coco.gt.crowd]
-    ranked = rank_by_class(found, coco.image_rank[found.image])
-    by_tau = [
-        bootstrap.AveragePrecision(found, ranked, objects, *coco.verdicts(t)[:2], True)
-        for t in COCO_TAUS
-    ]
-
-    others: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
-    if gt.verified is not None:
-        ranked = rank_by_class(found, found.row)
-        verdicts = challenge_verdicts(found)
-        others["challenge_AP"] = bootstrap.AveragePrecision(
-            found, ranked, with_ancestors(gt), *verdicts, False
-        )
-    rows, image = on_object(report.details), kept.image[matches.detection]
-    values = matched_scores(scores, tuple(report.region_radii)) | {
-        k: scores[k] for k in CLASS_SCORES
-    }
-    for name, value in values.items():
-        others[name] = bootstrap.Mean(value[rows], image[rows], report.images)
-    false = np.bincount(image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=report.images)
-    others["false_positives_per_image"] = bootstrap.Mean(
-        false, np.arange(report.images), report.images
-    )
-    counted = missed | ~gt.crowd
-    others["missed_share"] = bootstrap.Mean(missed[counted], gt.image[counted], report.images)
-
-    def statistics(weights: np.ndarray) -> dict[str, np.ndarray]:
-        ap = np.array([at_tau(weights) for at_tau in by_tau])
-        rest = {name: statistic(weights) for name, statistic in others.items()}
-        return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **rest}
-
-    return statistics

@@ -9,22 +9,12 @@ from probdet.data import GroundTruth, Predictions, align, read_ground_truth, rea
 from probdet.errors import InputError, first_few
 from probdet.evaluation import further
 from probdet.evaluation.acceptance import acceptance
-from probdet.evaluation.calibration import (
-    marginal_calibration_errors,
-    regression_calibration_errors,
-)
 from probdet.evaluation.challenge_ap import challenge_ap
 from probdet.evaluation.coco_ap import CocoEvaluation
-from probdet.evaluation.matching import IGNORED, LOCALIZATION_ERROR, PARTITIONS, TAUS
 from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Details, Report, plain
-from probdet.evaluation.scores import (
-    CellMeans,
-    matched_scores,
-    mean,
-    partition_scores,
-    score_matches,
-)
+from probdet.evaluation.scores import mean, score_matches
+from probdet.evaluation.sections import caveats, probabilistic_sections
 from probdet.evaluation.shift import against_familiar
 from probdet.files import PathLike
 from probdet.gaussian import GAUSSIAN_RADII
@@ -87,8 +77,8 @@ def evaluate(
         "score_threshold_origin": origin,
         "region_radii": radii or GAUSSIAN_RADII,
         "regions_calibrated": radii is not None,
-        **_probabilistic(details, radii or GAUSSIAN_RADII, class_ap),
-        **_caveats(details),
+        **probabilistic_sections(details, radii or GAUSSIAN_RADII, class_ap),
+        **caveats(details, predictions),
     }
     sections["further"], notes = further.compute(metrics, found, kept)
     sections["notes"] += notes
@@ -97,77 +87,3 @@ def evaluate(
     if in_distribution is not None:
         sections["further"]["shift"] = against_familiar(details, in_distribution.details)
     return Report(**plain(sections), details=details)
-
-
-def on_object(details: Details) -> np.ndarray:
-    """A mask of the rows that `matched` averages over."""
-    return details.matches.partition[:, 0] <= LOCALIZATION_ERROR
-
-
-def _probabilistic(
-    details: Details, radii: tuple[float, ...], class_ap: dict[str, np.ndarray]
-) -> dict[str, Any]:
-    _, kept, matches, scores, missed = details
-    cells = CellMeans(kept, matches, scores)
-    reg_ce, reg_max_ce = regression_calibration_errors(kept, matches)
-    errors = {
-        "cls_mce": marginal_calibration_errors(kept, matches),
-        "reg_ce": reg_ce,
-        "reg_max_ce": reg_max_ce,
-    }
-    counts = np.bincount(matches.partition[:, 0], minlength=IGNORED + 1)
-    rows = on_object(details)
-
-    def by_partition(average: Any) -> dict[str, dict[str, Any]]:
-        return {
-            name: {score: average(partition, score) for score in partition_scores(partition)}
-            for partition, name in enumerate(PARTITIONS)
-        }
-
-    def with_counts(tree: dict[str, dict[str, Any]], count: np.ndarray) -> dict[str, Any]:
-        return {name: {"count": count[i], **tree[name]} for i, name in enumerate(PARTITIONS)}
-
-    gt, classes = kept.gt, len(kept.gt.classes)
-    per_class = {
-        "id": gt.classes.ids,
-        "name": gt.classes.names,
-        "objects": np.bincount(gt.label[~gt.crowd], minlength=classes),
-        "missed": np.bincount(gt.label[missed], minlength=classes),
-        **class_ap,
-        **with_counts(by_partition(cells.by_class), cells.count[:, 0]),
-    }
-    per_tau = {"tau": TAUS, **errors, **with_counts(by_partition(cells.by_tau), cells.count.sum(2))}
-    return {
-        "counts": dict(zip((*PARTITIONS, "ignored"), counts, strict=False))
-        | {"missed": missed.sum()},
-        "matched": {
-            name: mean(values[rows]) for name, values in matched_scores(scores, radii).items()
-        },
-        "partitions": by_partition(cells.overall),
-        "calibration": {name: mean(values[~np.isnan(values)]) for name, values in errors.items()},
-        "per_class": [_row(per_class, index) for index in range(classes)],
-        "per_tau": [_row(per_tau, index) for index in range(len(TAUS))],
-    }
-
-
-def _row(columns: dict[str, Any], index: int) -> dict[str, Any]:
-    return {k: _row(v, index) if isinstance(v, dict) else v[index] for k, v in columns.items()}
-
-
-def _caveats(details: Details) -> dict[str, Any]:
-    found, notes, singular = details.everything, list(details.everything.notes), 0
-    if found.gt.files:
-        notes.append(f"Read {', '.join(path.name for path in found.gt.files)}.")
-    if not len(found):
-        notes.append("There are no detections.")
-    if len(found) and found.probs is None:
-        notes.append("The predictions have no cls_prob, so class scores and MCE are null.")
-    if len(found) and found.covariance is None:
-        notes.append("The predictions have no bbox_covar, so box scores other than MSE are null.")
-    elif rows := len(np.unique(details.matches.detection[np.isnan(details.scores["reg_entropy"])])):
-        singular = rows
-        notes.append(
-            f"{singular} kept detections have a singular covariance, so the NLL, entropy and "
-            "coverage of any group with one of them are null."
-        )
-    return {"singular_covariances": singular, "notes": notes}

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-from probdet.evaluation.evaluator import on_object
 from probdet.evaluation.report import Report
 
 
 def sigma_rank_correlation(report: Report) -> float:
     """Spearman's correlation over the edges of all kept detections that are on an object."""
-    kept, matches = report.details.kept, report.details.matches[on_object(report.details)]
+    kept, matches = report.details.kept, report.details.matches[report.details.on_object]
     assert kept.covariance is not None
     annotations = json.loads(Path(kept.gt.source).read_bytes())["annotations"]
     true = np.array([annotation["sigma"] for annotation in annotations])[matches.object]

@@ -56,6 +56,12 @@ def match(found: Aligned) -> tuple[Matches, np.ndarray]:
     return Matches(np.arange(len(found)), best, iou, partition), missed
 
 
+def on_objects(found: Aligned) -> Matches:
+    """The rows of `match` that have an object."""
+    matches = match(found)[0]
+    return matches[matches.object >= 0]
+
+
 def nearest_objects(
     gt: GroundTruth, image: np.ndarray, boxes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

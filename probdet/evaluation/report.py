@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probdet.data import Aligned
-from probdet.evaluation.matching import Matches
+from probdet.evaluation.matching import LOCALIZATION_ERROR, Matches
 from probdet.evaluation.scores import Scores
 from probdet.files import PathLike, write_text
 
@@ -31,6 +31,11 @@ class Details(NamedTuple):
     matches: Matches
     scores: Scores
     missed: np.ndarray
+
+    @property
+    def on_object(self) -> np.ndarray:
+        """A mask of the rows that `matched` averages over."""
+        return self.matches.partition[:, 0] <= LOCALIZATION_ERROR
 
 
 @dataclass(frozen=True, repr=False)

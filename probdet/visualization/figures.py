@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from probdet import gaussian
 from probdet.evaluation import Report
 from probdet.evaluation.calibration import equal_mass_bins
-from probdet.evaluation.evaluator import on_object
 from probdet.evaluation.findings import findings
 from probdet.evaluation.matching import PARTITIONS
 from probdet.evaluation.scores import residuals
@@ -104,7 +103,7 @@ def box_reliability(reports: Reports) -> Figure:
     for report, style in _each(reports):
         if report.matched["coverage_90"] is None:
             continue
-        distance = np.sort(report.details.scores["mahalanobis"][on_object(report.details)])
+        distance = np.sort(report.details.scores["mahalanobis"][report.details.on_object])
         inside = distance.searchsorted(radius, "right") / len(distance)
         axes.plot(stated, inside, markevery=4, **_also(style, "Gaussian radii"))
         if report.regions_calibrated:
@@ -153,7 +152,7 @@ def error_against_sigma(reports: Reports) -> Figure:
         "Error against sigma", "predicted sigma of an edge (px)", "error that 68% stay within (px)"
     )
     for report, style in _each(reports):
-        kept, matches = report.details.kept, report.details.matches[on_object(report.details)]
+        kept, matches = report.details.kept, report.details.matches[report.details.on_object]
         if kept.covariance is None:
             continue
         sigma = np.sqrt(kept.covariance.diagonal(0, 1, 2)[matches.detection].clip(min=0))

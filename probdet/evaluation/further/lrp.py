@@ -5,21 +5,22 @@ from typing import Any
 import numpy as np
 
 from probdet.data import Aligned
-from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.coco_ap import objects_to_find
 from probdet.evaluation.matching import rank_by_class
 from probdet.evaluation.scores import mean
+from probdet.evaluation.verdicts import verdicts_at
 
 TAU = 0.5
 
 
 def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
     """Over all detections, since each class finds its own best threshold."""
-    coco = CocoEvaluation(everything, [TAU])
-    counts, correct, iou = coco.verdicts(TAU)
+    counts, correct, iou = next(verdicts_at(everything, [TAU]))
+    per_class = np.bincount(objects_to_find(everything.gt).label)
     ranked = (rows[counts[rows]] for rows in rank_by_class(everything, everything.row))
     best = [
         _optimum(everything.score[rows], correct[rows], iou[rows], objects)
-        for rows, objects in zip(ranked, coco.objects, strict=True)
+        for rows, objects in zip(ranked, per_class, strict=False)
         if objects
     ]
     columns = np.array(best).reshape(-1, 4).T

@@ -6,26 +6,24 @@ import numpy as np
 
 from probdet.data import Aligned
 from probdet.data.columns import groups
-from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.coco_ap import objects_to_find
 from probdet.evaluation.further import Undefined
 from probdet.evaluation.scores import mean
+from probdet.evaluation.verdicts import verdicts_at
 
 
 def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
     """Over the kept detections of classes that have objects. From 0, the best, to 1."""
     if ((kept.score < 0) | (kept.score > 1)).any():
         raise Undefined("it needs scores between 0 and 1")
-    coco = CocoEvaluation(kept, [0.0, 0.5])
-    annotated, score = coco.objects[kept.label] > 0, kept.score
-
-    counts, _, iou = coco.verdicts(0.0)
-    used = np.flatnonzero(counts & annotated)
-    classes = [used[rows] for rows in groups(kept.label[used], len(coco.objects)) if len(rows)]
-    counts, correct, _ = coco.verdicts(0.5)
+    at_zero, at_half = verdicts_at(kept, [0.0, 0.5])
+    annotated, score = np.isin(kept.label, objects_to_find(kept.gt).label), kept.score
+    used, counted = np.flatnonzero(at_zero.counts & annotated), at_half.counts & annotated
+    classes = [used[rows] for rows in groups(kept.label[used], len(kept.gt.classes)) if len(rows)]
     section = {
-        "laece0": mean([binned_error(score[rows], iou[rows], 25) for rows in classes]),
-        "laace0": mean([abs(score[rows] - iou[rows]).mean() for rows in classes]),
-        "dece": binned_error(score[counts & annotated], correct[counts & annotated], 10),
+        "laece0": mean([binned_error(score[rows], at_zero.iou[rows], 25) for rows in classes]),
+        "laace0": mean([abs(score[rows] - at_zero.iou[rows]).mean() for rows in classes]),
+        "dece": binned_error(score[counted], at_half.correct[counted], 10),
     }
     return {"laece": section}
 

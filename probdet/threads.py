@@ -1,0 +1,26 @@
+"""Work that can go on in threads, since NumPy, Pillow and Arrow let go of the interpreter."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+WORKERS = min(os.cpu_count() or 1, 8)
+
+
+def map_ahead(
+    function: Callable[[A], B], items: Iterable[A], workers: int = WORKERS
+) -> Iterator[B]:
+    """As `Executor.map`, but only a few results ahead of the caller, so that memory stays flat."""
+    pending: deque[Future[B]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
