@@ -33,10 +33,8 @@ def scenes(count: int) -> None:
 
 
 def open_images(boxes: int) -> None:
-    rng, names = (
-        np.random.default_rng(11),
-        [*COCO_CLASSES.names, *map("other {}".format, range(500))],
-    )
+    rng = np.random.default_rng(11)
+    names = [*COCO_CLASSES.names, *map("other {}".format, range(500))]
     x, y, w, h = to_xywh(np.sort(rng.random((boxes, 2, 2)), 1).reshape(-1, 4)).T
     columns = {
         "ImageID": [f"a{index // 4:015x}" for index in range(boxes)],

@@ -98,7 +98,8 @@ GROUPS = {
                 "train --config-file demo/retinanet OUTPUT_DIR a DATASETS.TRAIN gt.json "
                 "DATASETS.TEST () SOLVER.MAX_ITER {tenth}",
                 "run(load_config('demo/retinanet', options.split()))",
-                "from probdet.engine.run import run; from probdet.engine.config import load_config; "
+                "from probdet.engine.run import run; "
+                "from probdet.engine.config_files import load_config; "
                 "options = 'OUTPUT_DIR b DATASETS.TRAIN gt.json DATASETS.TEST () "
                 "SOLVER.MAX_ITER {tenth}'",
                 DETECTRON2,

@@ -25,7 +25,7 @@ import probdet
 from probdet import gaussian
 from probdet.data import Metadata
 from probdet.data.coco_classes import COCO_CLASSES
-from probdet.engine.config import load_config
+from probdet.engine.config_files import load_config
 from probdet.engine.datasets import load_datasets
 from probdet.engine.head_fit import Observations, fit_head, observe
 from probdet.engine.weights import build_detector, read_weights

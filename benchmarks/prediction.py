@@ -23,9 +23,10 @@ from timing import median_seconds
 from probdet.data import Metadata
 from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.images import list_images, read_image
-from probdet.engine.config import load_config
+from probdet.engine.config_files import load_config
 from probdet.engine.weights import build_detector, read_weights
-from probdet.inference.predictor import Member, Predictor
+from probdet.inference.loading import Member
+from probdet.inference.predictor import Predictor
 from probdet.inference.preprocessing import network_input
 from probdet.modeling import GaussianDetector
 

@@ -1,6 +1,6 @@
 """The one exception that stands for a mistake in what the user gave us."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 
@@ -12,6 +12,13 @@ def first_few(values: Iterable[object], count: int = 5) -> str:
     """The first values, quoted, for an error message."""
     shown = [repr(value) for value in islice(values, count + 1)]
     return ", ".join(shown[:count]) + (", ..." if len(shown) > count else "")
+
+
+def check_choice(name: str, value: object, known: Collection[object]) -> None:
+    if value not in known:
+        raise InputError(
+            f"There is no {name} {value!r}; choose from {', '.join(map(repr, known))}."
+        )
 
 
 def check_version(found: object, supported: int, source: str) -> None:

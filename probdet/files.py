@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from probdet.errors import InputError
 
@@ -34,6 +35,12 @@ def text_encoding(path: Path) -> str:
         return json.detect_encoding(file.read(4))  # reads the byte-order mark of any text
 
 
+def first_text(path: Path) -> str:
+    """The start of a file, by which to tell what it holds."""
+    with path.open(encoding=text_encoding(path), errors="replace") as file:
+        return file.read(4096).lstrip()
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(text_encoding(path))
@@ -44,3 +51,7 @@ def read_text(path: Path) -> str:
 def write_text(path: PathLike, text: str) -> None:
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: PathLike, contents: dict[str, Any]) -> None:
+    write_text(path, json.dumps(contents, indent=1, allow_nan=False) + "\n")

@@ -15,7 +15,7 @@ import probdet
 from probdet.data import Classes, Metadata
 from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.images import read_image
-from probdet.engine.config import CONFIGS, load_config
+from probdet.engine.config_files import CONFIGS, load_config
 from probdet.engine.weights import build_detector, read_weights
 from probdet.inference.roi_align import GatheringROIAlign
 
@@ -107,18 +107,14 @@ def test_detr_gives_transformers_detections_in_a_padded_batch():
 def test_timm_weights_give_timms_features():
     import timm
 
-    weights, cfg = (
-        from_hub("timm/resnet18.a1_in1k"),
-        load_config("coco/retinanet_r50_energy", ["MODEL.DEVICE", "cpu"]),
-    )
+    weights = from_hub("timm/resnet18.a1_in1k")
+    cfg = load_config("coco/retinanet_r50_energy", ["MODEL.DEVICE", "cpu"])
     weights.configure(cfg)
     model = build_detector(cfg, THREE).eval()
     weights.load_into(model, may_lack=("",))
     assert cfg.INPUT.FORMAT == "RGB"
-    x, theirs = (
-        torch.randn(1, 3, 64, 96),
-        timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
-    )
+    x = torch.randn(1, 3, 64, 96)
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.testing.assert_close(
         model.backbone.bottom_up(x)["res5"], theirs.forward_features(x), atol=1e-4, rtol=1e-4
     )
@@ -195,11 +191,9 @@ def test_losses_are_finite_in_float32_and_reach_every_head(detector, loss, objec
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 def test_gathering_roi_align_equals_torchvisions(sampling_ratio):
     torch.manual_seed(0)
-    maps, corner, size = (
-        torch.randn(2, 5, 30, 40),
-        torch.rand(300, 2) * 200 - 30,
-        torch.rand(300, 2) ** 2 * 190,
-    )
+    maps = torch.randn(2, 5, 30, 40)
+    corner = torch.rand(300, 2) * 200 - 30
+    size = torch.rand(300, 2) ** 2 * 190
     size[:5] = 0
     rois = torch.cat([torch.randint(2, (300, 1)), corner, corner + size], 1)
     original = ROIAlign((7, 5), 0.25, sampling_ratio)
@@ -212,10 +206,8 @@ def test_gathering_roi_align_equals_torchvisions(sampling_ratio):
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_speed_ups_change_no_result(detector, trained, scenes):
     weights = read_weights(str(trained(detector) / "model_final.pth"))
-    model, pixels = (
-        build_detector(weights.origin, THREE).eval(),
-        read_image(scenes["test"].with_name("test_00001.png")),
-    )
+    model = build_detector(weights.origin, THREE).eval()
+    pixels = read_image(scenes["test"].with_name("test_00001.png"))
     weights.load_into(model)
     with torch.no_grad():
         plain = model([{"image": torch.tensor(pixels).permute(2, 0, 1)}])[0]["instances"].to("cpu")
@@ -226,10 +218,8 @@ def test_speed_ups_change_no_result(detector, trained, scenes):
 
 def test_true_boxes_among_the_proposals_do_not_teach_sigma():
     torch.manual_seed(0)
-    model, batch = (
-        build_detector(load_config("demo/faster_rcnn", ["MODEL.DEVICE", "cpu"]), THREE),
-        uneven_batch(),
-    )
+    model = build_detector(load_config("demo/faster_rcnn", ["MODEL.DEVICE", "cpu"]), THREE)
+    batch = uneven_batch()
     corners = torch.cartesian_prod(torch.arange(3.0), torch.arange(3.0)) * 30
     boxes, classes = Boxes(torch.cat([corners, corners + 31], 1)), torch.zeros(9, dtype=torch.int64)
     targets = [

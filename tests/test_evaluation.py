@@ -81,10 +81,8 @@ def test_partitions_follow_the_plain_rules(seed):
 def test_best_overlaps_equal_brute_force_across_blocks():
     rng = np.random.default_rng(0)
     corners = rng.integers(-20, 60, (1200, 2))
-    boxes, group = (
-        np.hstack([corners, corners + rng.integers(1, 60, (1200, 2))]) * 1.0,
-        rng.integers(2, size=1200),
-    )
+    boxes = np.hstack([corners, corners + rng.integers(1, 60, (1200, 2))]) * 1.0
+    group = rng.integers(2, size=1200)
     best, overlap = best_overlaps(boxes[:700], group[:700], boxes[700:], group[700:])
     for row in range(0, 700, 9):
         values = [

@@ -23,11 +23,9 @@ def test_the_authors_values(data, detr_files):
 
 @pytest.mark.parametrize("rho", [-0.97, -0.4, 0, 0.8])
 def test_a_corners_probability_is_the_bivariate_normals(rho):
-    mean, sigma, high = (
-        np.array([3.0, 5.5]),
-        np.array([2.0, 4.0]),
-        (np.arange(1, 9), np.arange(1, 14)),
-    )
+    mean = np.array([3.0, 5.5])
+    sigma = np.array([2.0, 4.0])
+    high = (np.arange(1, 9), np.arange(1, 14))
     normal = multivariate_normal(mean, np.outer(sigma, sigma) * [[1, rho], [rho, 1]])
     expected = normal.cdf(np.stack(np.meshgrid(*high), -1), lower_limit=[0, 0])
     np.testing.assert_allclose(pdq._between(mean, sigma, rho, (0, 0), high), expected, atol=1e-5)

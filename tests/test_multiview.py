@@ -52,10 +52,8 @@ def test_fusion_by_predicted_quality():
 
 def test_planning_with_lambda_prefers_quality_where_poses_count():
     # Two candidate views, seen from three. After c(), h is [3, 3, 3] and [1, 10, 1].
-    predicted, usual = (
-        np.array([[3, 1], [3, 10], [3, 1]]) - 11.0,
-        np.array([[0.4] * 2, [0.2] * 2, [0.4] * 2]) - 0.6,
-    )
+    predicted = np.array([[3, 1], [3, 10], [3, 1]]) - 11.0
+    usual = np.array([[0.4] * 2, [0.2] * 2, [0.4] * 2]) - 0.6
     np.testing.assert_allclose(planning.gains(predicted), [9, 12])
     np.testing.assert_allclose(planning.gains(predicted, usual), [3, 2.8])
 

@@ -6,7 +6,8 @@ import pytest
 
 import probdet
 from probdet.data import Images, Metadata, Predictions
-from probdet.data.coco_classes import COCO_CLASSES, class_map
+from probdet.data.coco_classes import COCO_CLASSES
+from probdet.data.open_images_in_coco import class_map
 
 NAMES = "/m/a,Animal\n/m/c,Cat\n/m/d,Dog\n/m/h,Hat\n/m/m,Man\n/m/p,Person\n"
 HIERARCHY = {

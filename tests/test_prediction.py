@@ -103,11 +103,9 @@ def test_an_interrupted_run_goes_on_and_is_never_stale(
     trained, scenes, probdet_cli, tmp_path, monkeypatch
 ):
     images = shutil.copytree(scenes["val"].parent, tmp_path / "images")
-    command, run, done = (
-        ["predict", trained("retinanet"), images, "--out"],
-        probdet.Predictor.run,
-        [],
-    )
+    command = ["predict", trained("retinanet"), images, "--out"]
+    run = probdet.Predictor.run
+    done = []
 
     def counted(*arguments):
         done.append(arguments[2])
@@ -213,10 +211,8 @@ def test_modes_that_cannot_work_are_refused(trained, train_command, probdet_cli,
 def test_fusion_of_two_known_gaussians(merge, variance):
     mean = torch.tensor([0.0, 0, 100, 100]) + torch.tensor([[0], [1], [1], [50]])
     covariance = torch.tensor([1.0, 4, 1, 1])[:, None, None] * torch.eye(4)
-    probs, label = (
-        torch.tensor([[0.9, 0], [0.5, 0], [0, 0.5], [0.4, 0]]),
-        torch.tensor([0, 0, 1, 0]),
-    )
+    probs = torch.tensor([[0.9, 0], [0.5, 0], [0, 0.5], [0.4, 0]])
+    label = torch.tensor([0, 0, 1, 0])
     candidates = Candidates(
         label, probs.amax(1), probs, mean, covariance, CodedBoxes(mean, label, mean, mean), {}
     )
@@ -229,10 +225,8 @@ def test_fusion_of_two_known_gaussians(merge, variance):
 def test_mixture_moments_whatever_the_order_of_runs():
     def run(shifts, score):
         count, metadata = len(shifts), Metadata(Classes((1,), ("a",)), "softmax")
-        mean, probs = (
-            np.add.outer(shifts, [0.0, 0, 100, 100]),
-            np.tile([score, 1 - score], (count, 1)),
-        )
+        mean = np.add.outer(shifts, [0.0, 0, 100, 100])
+        probs = np.tile([score, 1 - score], (count, 1))
         return Predictions(
             np.zeros(count, int),
             np.ones(count, int),

@@ -100,11 +100,9 @@ def test_search_gives_each_other_object_once():
 
 
 def test_from_the_command_line(scenes, probdet_cli, tmp_path):
-    labelled, embedding, embedded = (
-        tmp_path / "a.parquet",
-        tmp_path / "e.json",
-        tmp_path / "b.parquet",
-    )
+    labelled = tmp_path / "a.parquet"
+    embedding = tmp_path / "e.json"
+    embedded = tmp_path / "b.parquet"
     probdet_cli(
         "embed", "extract", scenes["val"], "--out", labelled, "--network", "timm/resnet18.a1_in1k"
     )

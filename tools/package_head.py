@@ -35,9 +35,8 @@ def main() -> None:
         key: value for key, value in checkpoint.state.items() if key.startswith("gaussian_head.")
     }
     metadata = replace(checkpoint.metadata, fitted_on=images)
-    replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS).save(
-        args.out
-    )
+    packaged = replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS)
+    packaged.save(args.out)
 
 
 if __name__ == "__main__":

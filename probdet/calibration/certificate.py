@@ -39,9 +39,8 @@ class Certificate(Stored, frozen=True, kw_only=True, tag="probdet certificate"):
     def describe(self, metadata: Metadata) -> Metadata:
         self.check_model(metadata)
         claims = {"precision": self.target_precision, "coverage": self.intervals.coverage}
-        return replace(
-            metadata, applied=metadata.applied | {"certificate": {"id": self.digest, **claims}}
-        )
+        record = {"certificate": {"id": self.digest, **claims}}
+        return replace(metadata, applied=metadata.applied | record)
 
     def apply(self, predictions: Predictions) -> Predictions:
         """Adds `accepted` (false means: for review), `interval_low` and `interval_high`."""
@@ -54,8 +53,8 @@ class Certificate(Stored, frozen=True, kw_only=True, tag="probdet certificate"):
         if self.pooled:
             accepted &= rank_in_image(image, value) < self.cap
         low, high = self.intervals(predictions, np.bincount(image, accepted)[image])
-        extras = {"accepted": accepted, "interval_low": low, "interval_high": high}
-        return predictions.replace(extras=predictions.extras | extras, metadata=metadata)
+        marked = predictions.with_extras(accepted=accepted, interval_low=low, interval_high=high)
+        return marked.replace(metadata=metadata)
 
     def __str__(self) -> str:
         return "\n\n".join(textwrap.fill(paragraph, 100) for paragraph in self.statement)

@@ -57,7 +57,7 @@ def certify(
     found = align(gt, predictions, **alignment)
     # What a calibration learned from these very images cannot be tested on them. The order of
     # scores is safe, since calibration does not change it.
-    reused = calibration_images(found.gt.images, predictions).any()
+    reused = bool(calibration_images(found.gt.images, predictions).any())
     order: Order = "hardness" if "hardness" in predictions.extras and not reused else "score"
     has_sigma = found.covariance is not None and found.covariance.any() and not reused
     ranking = priority(predictions, order)

@@ -17,11 +17,8 @@ _BETS = np.linspace(0.05, _MAX_BET, 19)
 
 def margins(accepted: np.ndarray, correct: np.ndarray, precision: float, cap: int) -> np.ndarray:
     """Z / B, which is at least -1."""
-    return (
-        np.minimum(1, cap / accepted.clip(min=1))
-        * (correct - precision * accepted)
-        / (precision * cap)
-    )
+    weight = np.minimum(1, cap / accepted.clip(min=1))
+    return weight * (correct - precision * accepted) / (precision * cap)
 
 
 def loosest_certified(design: np.ndarray, test: np.ndarray, delta: float) -> int | None:

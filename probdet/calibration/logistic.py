@@ -26,7 +26,5 @@ def fit_logistic(
         loss = (np.logaddexp(0, z) - target * z).sum() + ridge * weights @ weights / 2
         return loss / len(z), (inputs.T @ (sigmoid(z) - target) + ridge * weights) / len(z)
 
-    bounds = None if lower is None else Bounds(lower)
-    return minimize(
-        objective, np.zeros(inputs.shape[1]), jac=True, method="L-BFGS-B", bounds=bounds
-    ).x
+    start, bounds = np.zeros(inputs.shape[1]), None if lower is None else Bounds(lower)
+    return minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x

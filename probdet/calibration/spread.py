@@ -44,53 +44,42 @@ class Spread(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         p = features.predictions
         corrects = p.covariance is not None and bool((p.covariance.diagonal(0, 1, 2) > 0).any())
-        # The best-scored rows of a weighted draw, so that a long weak tail takes no time.
-        keep = np.argsort(np.random.default_rng(0).random(len(rows)) / (p.score[rows] + 1e-9))[
-            :_MAX_BOXES
-        ]
-        weight = np.maximum(
-            p.score[rows[keep]], p.score[rows].sum() / _MAX_BOXES * (len(rows) > len(keep))
-        )
+        keep, weight = _sample(p.score[rows])
         rows, residual = rows[keep], residual[keep]
-        inputs = np.stack(np.broadcast_arrays(*_inputs(features, corrects)), -1)[rows]
+        inputs = np.stack(
+            [np.broadcast_to(column, (len(p), 4))[rows] for column in _inputs(features, corrects)],
+            axis=-1,
+        )
         classes = id_array(sorted(set(p.category_id[rows].tolist())))
         label = positions(p.category_id[rows], classes)
         given = p.covariance[rows] if corrects and p.covariance is not None else None
         typical = np.average(np.linalg.norm(residual, axis=1), weights=weight) + 1e-6
         weight = weight / weight.mean() / typical
-        penalty = np.r_[
-            0, np.full(_FEATURES - 1, _RIDGE), np.full(len(classes), _CLASS_RIDGE), _RIDGE
-        ]
+        # The weights of the features, of the classes, and of the growth.
+        penalty = np.r_[0, [_RIDGE] * (_FEATURES - 1), [_CLASS_RIDGE] * len(classes), _RIDGE]
 
         def losses(log_scale: np.ndarray, growth: float) -> np.ndarray:
             base = _correlation(float(sigmoid(np.array(growth)))) if given is None else given
-            return weight * energy_score(
-                residual, scale_covariance(base, _scale(log_scale)), np.zeros(4)
-            )
+            covariance = scale_covariance(base, _scale(log_scale))
+            return weight * energy_score(residual, covariance, np.zeros(4))
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
             log_scale = inputs @ x[:_FEATURES] + x[_FEATURES:-1][label, None]
             value = losses(log_scale, x[-1])
             # Five differences per box give every weight's gradient, with no autograd to install.
-            by_edge = np.stack(
-                [losses(log_scale + step, x[-1]) - value for step in _STEP * np.eye(4)], 1
-            )
+            by_edge = np.array([losses(log_scale + h, x[-1]) - value for h in _STEP * np.eye(4)])
             by_growth = 0 if corrects else (losses(log_scale, x[-1] + _STEP) - value).sum()
-            by_class = np.bincount(label, by_edge.sum(1), len(classes))
-            gradient = np.r_[np.einsum("re,ref->f", by_edge, inputs), by_class, by_growth] / _STEP
-            return (value.sum() + penalty @ x**2 / 2) / len(rows), (gradient + penalty * x) / len(
-                rows
-            )
+            by_class = np.bincount(label, by_edge.sum(0), len(classes))
+            gradient = np.r_[np.einsum("er,ref->f", by_edge, inputs), by_class, by_growth] / _STEP
+            loss = value.sum() + penalty @ x**2 / 2
+            return loss / len(rows), (gradient + penalty * x) / len(rows)
 
-        start = np.zeros(len(penalty))
+        start, limits = np.zeros(len(penalty)), {"maxfun": 40, "ftol": 1e-6}
         start[0] = 0 if corrects else np.log(typical / 4)
-        x = minimize(
-            objective, start, jac=True, method="L-BFGS-B", options={"maxfun": 40, "ftol": 1e-6}
-        ).x
+        x = minimize(objective, start, jac=True, method="L-BFGS-B", options=limits).x
+        weights, offsets = x[:_FEATURES].tolist(), x[_FEATURES:-1].tolist()
         growth = 0.0 if corrects else float(sigmoid(x[-1]))
-        return cls(
-            corrects, x[:_FEATURES].tolist(), classes.tolist(), x[_FEATURES:-1].tolist(), growth
-        )
+        return cls(corrects, weights, classes.tolist(), offsets, growth)
 
     def __call__(self, features: Features) -> Predictions:
         """The predictions with their new covariances."""
@@ -100,14 +89,19 @@ class Spread(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         scale = _scale(offset[:, None] + sum(weight * column for weight, column in terms))
         parts = {name: column for name, column in p.extras.items() if column.shape[1:] == (4, 4)}
         if self.corrects:
-            parts = {name: scale_covariance(column, scale) for name, column in parts.items()}
-            return p.replace(
-                covariance=scale_covariance(p.covariance, scale), extras=p.extras | parts
-            )
+            p = p.with_extras(**{k: scale_covariance(part, scale) for k, part in parts.items()})
+            return p.replace(covariance=scale_covariance(p.covariance, scale))
+        covariance = scale_covariance(_correlation(self.growth), scale)
         extras = {name: column for name, column in p.extras.items() if name not in parts}
-        return p.replace(
-            covariance=scale_covariance(_correlation(self.growth), scale), extras=extras
-        )
+        return p.replace(covariance=covariance, extras=extras)
+
+
+def _sample(score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows drawn by score, so that a long weak tail takes no time, and what each counts for."""
+    draw = np.random.default_rng(0).random(len(score)) / (score + 1e-9)
+    keep = np.argsort(draw)[:_MAX_BOXES]
+    least = score.sum() / _MAX_BOXES if len(keep) < len(score) else 0
+    return keep, np.maximum(score[keep], least)
 
 
 def _inputs(features: Features, corrects: bool) -> list[np.ndarray]:

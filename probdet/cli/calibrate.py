@@ -9,10 +9,11 @@ examples:
 from argparse import ArgumentParser, Namespace
 
 from probdet.cli import options
+from probdet.cli.actions import add_actions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    fit, apply, risk = options.add_actions(parser, _fit, _apply, _risk)
+    fit, apply, risk = add_actions(parser, _fit, _apply, _risk)
     options.add_scored_files(fit)
     fit.add_argument("--out", required=True, metavar="F")
     options.add_score_threshold(fit, "the best F1; the radii hold for detections from this score")
@@ -56,7 +57,7 @@ def _apply(args: Namespace) -> None:
 def _risk(args: Namespace) -> None:
     """Compare accepting by hardness with accepting by score."""
     from probdet.calibration.risk import risk_coverage
-    from probdet.evaluation.report import write_json
+    from probdet.files import write_json
 
     options.protect([args.gt, args.predictions], args.json, args.plot)
     gt, alignment = options.ground_truth(args), options.alignment(args)

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="REGEX",
         help="the part of a file name that is its sequence, such as '^[^/]+'",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the split; choose it beforehand")
+    options.add_seed(parser, "of the split; choose it beforehand")
 
 
 def run(args: Namespace) -> None:

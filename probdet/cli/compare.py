@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_score_threshold(parser, "each file's own best F1")
     options.add_protocol(parser)
-    parser.add_argument("--resamples", type=int, default=1000, metavar="N")
-    parser.add_argument("--confidence", type=float, default=0.95)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--resamples", type=int, default=1000, metavar="N", help="default: 1000")
+    parser.add_argument("--confidence", type=float, default=0.95, help="default: 0.95")
+    options.add_seed(parser, "of the resamples")
     options.add_reports(parser)
     parser.add_argument(
         "--markdown", nargs="?", const="-", metavar="F", help="write Markdown here, or print it"
@@ -28,8 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from probdet.evaluation.comparison import compare
-    from probdet.evaluation.report import write_json
-    from probdet.files import write_text
+    from probdet.files import write_json, write_text
 
     options.protect([args.gt, *args.predictions], args.json, args.html, args.markdown)
     comparison = compare(

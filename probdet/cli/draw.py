@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gt", help="annotations, if the predictions do not name images and classes"
     )
-    options.add_score_threshold(parser, "0.5")
+    options.add_score_threshold(parser, 0.5)
     parser.add_argument("--limit", type=int, metavar="N", help="draw only the first N images")
     options.add_images(parser)
     options.add_open_images(parser)
@@ -25,10 +25,9 @@ def run(args: Namespace) -> int:
     from probdet.visualization.drawing import draw_all
 
     gt = options.ground_truth(args) if args.gt else None
-    threshold = 0.5 if args.score_threshold is None else args.score_threshold
-    written, skipped = draw_all(args.predictions, args.out, args.images, gt, threshold, args.limit)
-    print(
-        f"Drew {written} images in {args.out}"
-        + (f"; skipped {skipped} unreadable." if skipped else ".")
+    written, skipped = draw_all(
+        args.predictions, args.out, args.images, gt, args.score_threshold, args.limit
     )
+    unreadable = f"; skipped {skipped} unreadable" if skipped else ""
+    print(f"Drew {written} images in {args.out}{unreadable}.")
     return int(skipped > 0)

@@ -13,7 +13,8 @@ examples:
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from probdet.cli import options
+from probdet.cli import model_options, options
+from probdet.cli.actions import add_actions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,15 +23,15 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    actions = options.add_actions(parser, _extract, _fit, _apply, _search, _audit, _novel)
+    actions = add_actions(parser, _extract, _fit, _apply, _search, _audit, _novel)
     extract, fit, apply, search, audit, novel = actions
     extract.add_argument(
         "source", metavar="SOURCE", help="annotations, predictions or a CSV of views"
     )
     extract.add_argument("--gt", help="annotations, for predictions that name no images or classes")
     options.add_images(extract)
-    options.add_score_threshold(extract, "0.5")
-    options.add_network(extract)
+    options.add_score_threshold(extract, 0.5)
+    model_options.add_network(extract)
     apply.add_argument("embedding", metavar="F")
     for action in actions[1:]:
         action.add_argument("objects", metavar="OBJECTS", help="from `extract` or `apply`")
@@ -39,16 +40,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     for action in (search, audit, novel):
         action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list")
     for action in (fit, audit):
-        action.add_argument("--seed", type=int, default=0)
+        options.add_seed(action, "of the folds and the training")
     fit.add_argument("--loss", choices=["center", "triplet-center"], default="center")
     fit.add_argument("--weight", type=float, help="of that loss, against softmax")
     fit.add_argument("--margin", type=float, help="of the triplet-center loss")
-    fit.add_argument("--dimensions", type=int)
+    fit.add_argument("--dimensions", type=int, help="of the embedding")
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--row", type=int, help="a row of OBJECTS, counted from 0")
     query.add_argument("--object-id", help="an object of a table of views")
     query.add_argument("--image", metavar="FILE", help="a picture of one object")
     search.add_argument("--embedding", metavar="F", help="with --image: the one applied to OBJECTS")
+    model_options.add_device(search)
     audit.add_argument("--out", metavar="F", help="write OBJECTS with a `suspicion` column")
 
 
@@ -65,8 +67,9 @@ def _extract(args: Namespace) -> None:
     from probdet.retrieval.extraction import with_features
 
     prediction_format(args.out)
-    threshold = 0.5 if args.score_threshold is None else args.score_threshold
-    objects = with_features(args.source, args.images, args.gt, threshold, args.network, args.device)
+    objects = with_features(
+        args.source, args.images, args.gt, args.score_threshold, args.network, args.device
+    )
     write_predictions(objects, args.out)
     print(f"Wrote {len(objects)} boxes with features to {args.out}.")
 
@@ -79,9 +82,8 @@ def _fit(args: Namespace) -> None:
 
     given = {name: getattr(args, name) for name in ("weight", "margin", "dimensions", "seed")}
     given["metric"] = triplet_center_loss if args.loss == "triplet-center" else None
-    embedding = fit_embedding(
-        read_predictions(args.objects), **{k: v for k, v in given.items() if v is not None}
-    )
+    settings = {name: value for name, value in given.items() if value is not None}
+    embedding = fit_embedding(read_predictions(args.objects), **settings)
     embedding.save(args.out)
     print(f"Wrote an embedding of {len(embedding.classes)} classes to {args.out}.")
 
@@ -107,11 +109,11 @@ def _search(args: Namespace) -> None:
     if args.image:
         from probdet.retrieval.extraction import query_vector
 
-        found = index.like(query_vector(objects, args.image, args.embedding), args.limit)
+        query = query_vector(objects, args.image, args.embedding, args.device)
+        found = index.like(query, args.limit)
     else:
-        found = index.like_row(
-            args.row if args.object_id is None else rows_of(objects, args.object_id)[0], args.limit
-        )
+        row = args.row if args.object_id is None else rows_of(objects, args.object_id)[0]
+        found = index.like_row(row, args.limit)
     _show(objects, "similarity", *found)
 
 
@@ -124,9 +126,7 @@ def _audit(args: Namespace) -> None:
     suspicion = audit_labels(objects, args.seed)
     _show_highest(objects, "suspicion", suspicion, args.limit)
     if args.out:
-        write_predictions(
-            objects.replace(extras=objects.extras | {"suspicion": suspicion}), args.out
-        )
+        write_predictions(objects.with_extras(suspicion=suspicion), args.out)
 
 
 def _novel(args: Namespace) -> None:
@@ -135,9 +135,8 @@ def _novel(args: Namespace) -> None:
     from probdet.data.objects import column
 
     objects = read_predictions(args.objects)
-    _show_highest(
-        objects, "novelty", column(objects, "novelty", "run `probdet embed apply`"), args.limit
-    )
+    novelty = column(objects, "novelty", "run `probdet embed apply`")
+    _show_highest(objects, "novelty", novelty, args.limit)
 
 
 def _show_highest(objects: "Predictions", name: str, values: "np.ndarray", limit: int) -> None:

@@ -6,11 +6,11 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
-from probdet.cli import options
+from probdet.cli import model_options, options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    model_options.add_model(parser)
     parser.add_argument("--out", required=True, metavar="F")
 
 

@@ -10,22 +10,24 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from probdet.cli import options
+from probdet.cli import model_options, options
+from probdet.cli.actions import add_actions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    fit, fuse = options.add_actions(parser, _fit, _fuse)
+    fit, fuse = add_actions(parser, _fit, _fuse)
     fuse.add_argument("model", metavar="F", help="from `fit`")
     for action in (fit, fuse):
         action.add_argument("views", metavar="VIEWS")
         options.add_images(action)
     fit.add_argument("--out", required=True, metavar="F")
-    fit.add_argument("--seed", type=int, default=0)
-    options.add_network(fit)
+    options.add_seed(fit, "of the folds and the training")
+    model_options.add_network(fit)
     fuse.add_argument("--object-id", help="only this object")
     fuse.add_argument("--weights", default="predicted", help="predicted (default), lambda or equal")
     fuse.add_argument("--plan", default="predicted", help="predicted (default) or lambda")
     fuse.add_argument("--steps", type=int, default=1, help="how many moves to propose")
+    model_options.add_device(fuse)
     fuse.add_argument("--json", metavar="F", help="write each belief and path here")
 
 
@@ -39,9 +41,8 @@ def _fit(args: Namespace) -> None:
     from probdet.retrieval.extraction import with_features
 
     options.protect([args.views], args.out)
-    model = fit_pair_model(
-        with_features(args.views, args.images, None, 0, args.network, args.device), args.seed
-    )
+    views = with_features(args.views, args.images, None, 0, args.network, args.device)
+    model = fit_pair_model(views, args.seed)
     model.save(args.out)
     print(
         f"Wrote a model of {len(model.classes)} classes and {len(model.poses)} poses to {args.out}."
@@ -51,27 +52,22 @@ def _fit(args: Namespace) -> None:
 def _fuse(args: Namespace) -> None:
     """Give each object's class, and the next poses to see it from."""
     from probdet.data.objects import rows_of
-    from probdet.evaluation.report import write_json
     from probdet.evaluation.tables import table
+    from probdet.files import write_json
     from probdet.multiview import PairModel
     from probdet.multiview.observer import recognise
     from probdet.retrieval.extraction import with_features
 
     options.protect([args.model, args.views], args.json)
     model = PairModel.load(args.model)
-    views = with_features(args.views, args.images, None, 0, model.model or None)
+    views = with_features(args.views, args.images, None, 0, model.model or None, args.device)
     views = views if args.object_id is None else views[rows_of(views, args.object_id)]
     results = recognise(model, views, args.weights, args.plan, args.steps)
-    rows = (
-        [
-            r["object_id"],
-            r["views"],
-            r["class"],
-            max(r["belief"]),
-            " ".join(f"({p:g}, {a:g})" for p, a in r["path"]) or None,
-        ]
-        for r in results
-    )
+    rows = []
+    for result in results:
+        path = " ".join(f"({polar:g}, {azimuth:g})" for polar, azimuth in result["path"])
+        cells = (result[key] for key in ("object_id", "views", "class"))
+        rows.append([*cells, max(result["belief"]), path or None])
     print(table(["object", "views", "class", "probability", "next (polar, azimuth)"], rows))
     if args.json:
         write_json(args.json, {"version": 1, "classes": model.classes, "objects": results})

@@ -11,24 +11,24 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from probdet.cli import options
+from probdet.cli import model_options, options
 
 if TYPE_CHECKING:
     from probdet.data import Predictions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    model_options.add_model(parser)
     parser.add_argument(
         "source", nargs="+", metavar="SOURCE", help="images, a folder or annotations"
     )
     parser.add_argument("--out", metavar="F", help=".parquet or .json (default: print a table)")
     options.add_score_threshold(parser, "keep all with --out, and print those from 0.5")
     options.add_images(parser)
-    options.add_predictor(parser)
+    model_options.add_predictor(parser)
     parser.add_argument("--severity", type=int, help="apply ImageNet-C corruptions, from 1 to 5")
-    options.add_corruption(parser)
-    options.add_launch(parser)
+    model_options.add_corruption(parser)
+    model_options.add_launch(parser)
 
 
 def run(args: Namespace) -> int:
@@ -38,7 +38,8 @@ def run(args: Namespace) -> int:
     if args.out:
         prediction_format(args.out)
         options.protect(args.source, args.out)
-    return launch(partial(_predict, args), *options.placement(args), cpu=args.device == "cpu")
+    job = partial(_predict, args)
+    return launch(job, model_options.placement(args), cpu=args.device == "cpu")
 
 
 def _predict(args: Namespace) -> int:
@@ -46,11 +47,12 @@ def _predict(args: Namespace) -> int:
 
     from probdet.data.corruptions import Corruption
     from probdet.data.sources import find_source
-    from probdet.inference.streaming import predict_in_memory, predict_to_file
+    from probdet.inference.resumable import predict_to_file
+    from probdet.inference.streaming import predict_in_memory
 
     corrupted = args.severity is not None or args.corruption
     corruption = Corruption(args.severity, args.corruption) if corrupted else None
-    source, predictor = find_source(args.source, args.images), options.predictor(args)
+    source, predictor = find_source(args.source, args.images), model_options.predictor(args)
     if not args.out:
         found = predict_in_memory(predictor, source, corruption)
         if comm.is_main_process():
@@ -60,9 +62,8 @@ def _predict(args: Namespace) -> int:
                 f"Corners +- sigma in pixels; scores from {least:g}. Keep all with --out F.parquet."
             )
         return int(len(found.metadata.images or ()) < len(source))
-    if (
-        outcome := predict_to_file(predictor, source, args.out, corruption, args.score_threshold)
-    ) is None:
+    outcome = predict_to_file(predictor, source, args.out, corruption, args.score_threshold)
+    if outcome is None:
         return 0
     skipped = f"; skipped {outcome.skipped} unreadable" if outcome.skipped else ""
     print(
@@ -74,15 +75,11 @@ def _predict(args: Namespace) -> int:
 def _table(found: "Predictions") -> str:
     from probdet.evaluation.tables import table
 
-    names, sigma = found.class_name, found.sigma
-    rows = [
-        [found.image_id[i], names[i], found.score[i]]
-        + [
-            f"{x:.1f}" + ("" if sigma is None else f" +- {sigma[i, j]:.1f}")
-            for j, x in enumerate(box)
-        ]
-        for i, box in enumerate(found.mean)
-    ]
+    names, sigma, rows = found.class_name, found.sigma, []
+    for i, box in enumerate(found.mean):
+        spreads = [""] * 4 if sigma is None else [f" +- {value:.1f}" for value in sigma[i]]
+        corners = (f"{x:.1f}{spread}" for x, spread in zip(box, spreads, strict=True))
+        rows.append([found.image_id[i], names[i], found.score[i], *corners])
     header = ["image", "class", "score", "x1", "y1", "x2", "y2"]
     if "accepted" in found.extras:
         header.append("certificate")

@@ -7,32 +7,34 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from probdet.cli import options
+from probdet.cli import model_options, options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    model_options.add_model(parser)
     parser.add_argument("gt", metavar="GT", help=options.GT_HELP)
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="for the predictions, sweep.json and sweep.html"
     )
-    parser.add_argument("--severity", type=int, nargs="+", default=[1, 2, 3, 4, 5])
-    options.add_corruption(parser)
+    parser.add_argument(
+        "--severity", type=int, nargs="+", default=[1, 2, 3, 4, 5], help="default: 1 to 5"
+    )
+    model_options.add_corruption(parser)
     options.add_score_threshold(parser, "the best F1 on the clean images")
     options.add_ground_truth(parser)
-    options.add_predictor(parser)
+    model_options.add_predictor(parser)
 
 
 def run(args: Namespace) -> int:
     import imagecorruptions  # noqa: F401  # if it is missing, say so before the clean pass
 
-    from probdet.evaluation.report import write_json
+    from probdet.files import write_json
     from probdet.inference.sweep import sweep
     from probdet.visualization.html import write_html
 
     gt, settings = options.ground_truth(args), options.alignment(args)
     result = sweep(
-        options.predictor(args),
+        model_options.predictor(args),
         gt,
         args.out,
         args.severity,

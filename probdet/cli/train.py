@@ -9,7 +9,7 @@ examples:
 from argparse import REMAINDER, ArgumentParser, Namespace
 from functools import partial
 
-from probdet.cli import options
+from probdet.cli import model_options
 from probdet.errors import InputError
 
 
@@ -19,13 +19,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--resume", action="store_true", help="go on from OUTPUT_DIR's checkpoint")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS")
-    options.add_launch(parser)
+    model_options.add_launch(parser)
     parser.add_argument("overrides", nargs=REMAINDER, metavar="KEY VALUE", help="config overrides")
 
 
 def run(args: Namespace) -> int:
     from probdet.engine import run as engine
-    from probdet.engine.config import load_config
+    from probdet.engine.config_files import load_config
     from probdet.engine.launch import launch
 
     if late := [word for word in args.overrides if word.startswith("--")]:
@@ -36,4 +36,4 @@ def run(args: Namespace) -> int:
         raise InputError("Name a config, such as --config-file demo/retinanet.")
     cfg = load_config(args.config_file, args.overrides)
     job = partial(engine.run, cfg, args.resume, args.eval_only)
-    return launch(job, *options.placement(args), cpu=cfg.MODEL.DEVICE == "cpu")
+    return launch(job, model_options.placement(args), cpu=cfg.MODEL.DEVICE == "cpu")

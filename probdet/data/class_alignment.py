@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from probdet.data.coco_classes import COCO_CLASSES, in_coco_classes, plain_name
+from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.columns import positions
 from probdet.data.ground_truth import Classes, GroundTruth
+from probdet.data.open_images_in_coco import in_coco_classes, plain_name
 from probdet.data.predictions import Predictions
 from probdet.data.validation import refuse
 from probdet.errors import InputError, first_few

@@ -1,6 +1,5 @@
 """Ground truth in COCO's annotation format."""
 
-import codecs
 from collections import Counter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -12,6 +11,7 @@ from probdet.data.boxes import from_xywh, to_xywh
 from probdet.data.columns import Id, id_array, positions
 from probdet.data.ground_truth import Classes, GroundTruth, Images
 from probdet.data.json_file import read_json
+from probdet.data.records import holds_predictions
 from probdet.data.validation import check_boxes, refuse
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike, atomic_path
@@ -51,12 +51,11 @@ class _File(msgspec.Struct, Generic[A]):
 
 
 def read(path: Path, masks: bool = False) -> GroundTruth:
-    with path.open("rb") as start:
-        if start.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"PAR1")):
-            raise InputError(
-                f"{path} holds detections, not ground truth. The files may be in the wrong "
-                "order: the ground truth comes first."
-            )
+    if holds_predictions(path):
+        raise InputError(
+            f"{path} holds detections, not ground truth. The files may be in the wrong order: the "
+            "ground truth comes first."
+        )
     kind: Any = _File[_MaskAnnotation] if masks else _File[_Annotation]
     file = read_json(path, kind, "a COCO annotation file")
     images, classes = _images(file.images, path), _classes(file.categories, path)

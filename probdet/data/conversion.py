@@ -29,7 +29,7 @@ def with_classes(predictions: Predictions, classes: Classes, owner: str) -> Pred
     """Predictions that name their classes, which are `owner`'s, and their kind of class vector."""
     probs = predictions.probs
     class_index(predictions, classes, owner)
-    activation = (
-        None if probs is None else "softmax" if probs.shape[1] > len(classes) else "sigmoid"
-    )
+    activation = None
+    if probs is not None:
+        activation = "softmax" if probs.shape[1] > len(classes) else "sigmoid"
     return predictions.with_metadata(classes=classes, activation=activation)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probdet.data.columns import Id
-from probdet.errors import InputError
+from probdet.errors import InputError, check_choice
 
 KINDS = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),
@@ -28,10 +28,8 @@ class Corruption:
     def __post_init__(self) -> None:
         if self.severity not in range(1, 6):
             raise InputError(f"The severity must be from 1 to 5, not {self.severity}.")
-        if self.kind not in (None, *KINDS):
-            raise InputError(
-                f"There is no corruption {self.kind!r}; choose from {', '.join(KINDS)}."
-            )
+        if self.kind is not None:
+            check_choice("corruption", self.kind, KINDS)
 
     def __call__(self, pixels: np.ndarray, image_id: Id) -> np.ndarray:
         """(H, W, 3) uint8 RGB, before any resizing."""
@@ -44,6 +42,5 @@ class Corruption:
         padding = ((0, max(_MIN_SIDE - height, 0)), (0, max(_MIN_SIDE - width, 0)), (0, 0))
         options = {"seed": seed} if kind in _OWN_GENERATOR else {}
         np.random.seed(seed)  # noqa: NPY002
-        return corrupt(np.pad(pixels, padding, "edge"), self.severity, kind, **options)[
-            :height, :width
-        ]
+        corrupted = corrupt(np.pad(pixels, padding, "edge"), self.severity, kind, **options)
+        return corrupted[:height, :width]

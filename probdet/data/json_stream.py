@@ -10,6 +10,7 @@ from typing import Any
 import simdjson
 
 from probdet.errors import InputError
+from probdet.files import text_encoding
 from probdet.progress import progress
 
 BLOCK_BYTES = 2 << 20
@@ -23,7 +24,7 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
     parser, count, problem = simdjson.Parser(), 0, ""
     size = path.stat().st_size
     with path.open("rb") as raw, progress(None, "Reading", total=size, unit_scale=True) as bar:
-        encoding = json.detect_encoding(raw.peek(4)[:4])
+        encoding = text_encoding(path)
         file = raw if encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", encoding)
         rest = _after_bracket(file.read(64), path)
         while True:

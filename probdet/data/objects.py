@@ -47,11 +47,8 @@ def read_views(path: Path, images: PathLike | None = None) -> Predictions:
             np.stack([rows.numbers(name, blank=True) for name in names], 1)
             for names in (_BOX, _POSE)
         )
-        rows.refuse(
-            np.isnan(box).any(1) > np.isnan(box).all(1),
-            "image",
-            "give all of x1, y1, x2, y2, or none.",
-        )
+        partly_blank = np.isnan(box).any(1) & ~np.isnan(box).all(1)
+        rows.refuse(partly_blank, "image", "give all of x1, y1, x2, y2, or none.")
         rows.refuse((box[:, 2:] < box[:, :2]).any(1), "image", "its box has a negative size.")
         codes = rows.codes("object_id", objects), rows.codes("image", files)
         parts.append((*codes, rows.codes("label", labels, blank=True), box, pose))
@@ -62,9 +59,7 @@ def read_views(path: Path, images: PathLike | None = None) -> Predictions:
     names = [name.replace("\\", "/") for name in files]
     table, whole = Images.of(names, names), np.isnan(box[:, 0])
     table = measured(table, image_folder(table, str(path), images), np.bincount(file, whole) > 0)
-    box[whole] = np.stack([0 * table.width, 0 * table.height, table.width, table.height], 1)[
-        file[whole]
-    ]
+    box[whole, :2], box[whole, 2:] = 0, np.stack([table.width, table.height], 1)[file[whole]]
     category = np.array([name or UNLABELLED for name in labels], object)
     classes = tuple(sorted(set(category)))
     return Predictions(
@@ -82,6 +77,17 @@ def object_index(objects: Predictions) -> np.ndarray:
     """A number for each object. Rows are views of one object if they share an `object_id`."""
     ids = objects.extras.get("object_id")
     return np.arange(len(objects)) if ids is None else dense_codes(ids)
+
+
+class Views:
+    """Draws rows of given objects at random. `index` is from `object_index`."""
+
+    def __init__(self, index: np.ndarray) -> None:
+        self._order, self._count = np.argsort(index, kind="stable"), np.bincount(index)
+        self._start = np.cumsum(self._count) - self._count
+
+    def draw(self, objects: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._order[self._start[objects] + rng.integers(self._count[objects])]
 
 
 def class_labels(objects: Predictions) -> tuple[list[str], np.ndarray]:

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from probdet.data.coco_classes import COCO_CLASSES, class_map
+from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.ground_truth import GroundTruth
+from probdet.data.open_images_in_coco import class_map
 from probdet.errors import InputError
 from probdet.files import PathLike
 
@@ -63,10 +64,8 @@ def _sha256(path: Path) -> str:
 def _write(gt: GroundTruth, folder: Path) -> None:
     assert gt.verified is not None
     folder.mkdir(parents=True)
-    ids, labels = (
-        pa.array(gt.images.id.tolist(), pa.string()),
-        pa.array(gt.classes.ids, pa.string()),
-    )
+    ids = pa.array(gt.images.id.tolist(), pa.string())
+    labels = pa.array(gt.classes.ids, pa.string())
 
     def write(name: str, rows: Any, **columns: np.ndarray) -> None:
         keys = {"ImageID": ids.take(rows.image), "LabelName": labels.take(rows.label)}

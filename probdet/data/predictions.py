@@ -90,6 +90,9 @@ class Predictions(Columns):
             return self.category_id.astype(str).astype(object)
         return np.array(classes.names, object)[positions(self.category_id, classes.id_column)]
 
+    def with_extras(self, **columns: np.ndarray) -> Self:
+        return self.replace(extras=self.extras | columns)
+
     def with_metadata(self, **changes: Any) -> Self:
         return self.replace(metadata=replace(self.metadata, **changes))
 

@@ -3,11 +3,14 @@
 On disk a box is (x, y, w, h) and covariances are over those four.
 """
 
+from pathlib import Path
+
 import numpy as np
 
 from probdet.data.boxes import from_xywh, to_xywh
 from probdet.data.predictions import Metadata, Predictions
 from probdet.data.validation import check_predictions
+from probdet.files import first_text
 from probdet.gaussian import transform_covariance
 from probdet.gaussian.moments import CORNERS_FROM_XYWH, XYWH_FROM_CORNERS
 
@@ -15,6 +18,11 @@ Records = dict[str, np.ndarray]
 
 REQUIRED = ("image_id", "category_id", "bbox", "score")
 METADATA_KEY = "probdet"
+
+
+def holds_predictions(path: Path) -> bool:
+    """By its contents, since ground truth may have the same extension."""
+    return path.is_file() and first_text(path).startswith(("[", "PAR1"))
 
 
 def to_records(predictions: Predictions) -> Records:

@@ -59,6 +59,5 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        return cls.from_dict(
-            read_json(existing(path), dict, "a file that probdet fitted"), str(path)
-        )
+        contents = read_json(existing(path), dict, "a file that probdet fitted")
+        return cls.from_dict(contents, str(path))

@@ -12,7 +12,7 @@ import yaml
 from detectron2.config import CfgNode
 
 from probdet.data import Classes, Metadata
-from probdet.engine.config import restore_config
+from probdet.engine.config_files import restore_config
 from probdet.engine.pretrained import State
 from probdet.engine.weight_files import read_weight_file
 from probdet.errors import InputError, check_version

@@ -8,18 +8,19 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
-from torch import Tensor, nn
+from torch import Tensor
 
 from probdet.data import GroundTruth
 from probdet.data.boxes import share_inside
 from probdet.data.columns import groups
+from probdet.descent import Descent
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError
 from probdet.evaluation.matching import MIN_IOU, nearest_objects
 from probdet.evaluation.overlaps import best_overlaps
 from probdet.gaussian import LOSSES
 from probdet.inference.predictor import Predictor
-from probdet.inference.streaming import prepared_images
+from probdet.inference.streaming import own_share, prepared_images
 from probdet.modeling import GaussianDetector
 from probdet.modeling.candidates import Candidates, CodedBoxes, Rows
 
@@ -46,10 +47,9 @@ def observe(
     parts, skipped = [], 0
     for dataset in datasets:
         gt, rows = dataset.gt, groups(dataset.gt.image, len(dataset.gt.images))
-        mine = np.array_split(np.arange(len(rows)), comm.get_world_size())[comm.get_rank()]
-        for index, image in zip(
-            mine, prepared_images(predictor, dataset.source[mine]), strict=True
-        ):
+        mine = own_share(len(rows))
+        images = prepared_images(predictor, dataset.source[mine])
+        for index, image in zip(mine, images, strict=True):
             if image is None:
                 skipped += 1
                 continue
@@ -85,10 +85,7 @@ def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Itera
     coded, target = seen.coded.to(model.device), seen.target.to(model.device)
     steps = max(settings.EPOCHS * len(target) // settings.BATCH, _MIN_STEPS)
     head.standardise(coded.features, settings.DAMPING)
-    optimizer = torch.optim.AdamW(
-        head.parameters(), settings.LR, weight_decay=settings.WEIGHT_DECAY
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    descent = Descent(head.parameters(), steps, settings.LR, settings.WEIGHT_DECAY, max_norm=10.0)
     torch.manual_seed(cfg.SEED)
     head.train()
     for step in range(steps):
@@ -98,11 +95,7 @@ def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Itera
         jitter = 1e-4 * torch.eye(4, device=model.device)  # float32 rounding may leave it singular
         factor = torch.linalg.cholesky(covariance.double() + jitter)
         loss = LOSSES[cfg.PROBDET.LOSS](mean.double(), factor, target[rows].double()).mean()
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(head.parameters(), 10.0, error_if_nonfinite=True)
-        optimizer.step()
-        schedule.step()
-        get_event_storage().put_scalars(loss_gaussian=loss.item(), lr=schedule.get_last_lr()[0])
+        descent.step(loss)
+        get_event_storage().put_scalars(loss_gaussian=loss.item(), lr=descent.rate)
         yield step
     head.eval()

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,30 +15,32 @@ from probdet.errors import InputError
 _TIMEOUT = timedelta(hours=2)  # the others wait while one process evaluates
 
 
-def launch(
-    main: Callable[[], int],
-    processes: int = 1,
-    machines: int = 1,
-    machine_rank: int = 0,
-    url: str = "auto",
-    cpu: bool = False,
-) -> int:
+class Placement(NamedTuple):
+    """`processes` are on each machine, and `url` is where they all meet."""
+
+    processes: int = 1
+    machines: int = 1
+    machine_rank: int = 0
+    url: str = "auto"
+
+
+def launch(main: Callable[[], int], place: Placement, cpu: bool = False) -> int:
     """Run `main`, which must be picklable, in each process. Returns its highest exit status."""
     on_gpu = torch.cuda.is_available() and not cpu
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return _join(main, int(os.environ["LOCAL_RANK"]), on_gpu, init_method="env://")
-    if max(processes, 1) * machines == 1:
+    if max(place.processes, 1) * place.machines == 1:
         return main()
-    if on_gpu and processes > torch.cuda.device_count():
-        raise InputError(f"--num-gpus is {processes}, but there are {torch.cuda.device_count()}.")
-    if url == "auto" and machines > 1:
+    if on_gpu and place.processes > (count := torch.cuda.device_count()):
+        raise InputError(f"--num-gpus is {place.processes}, but this machine has {count}.")
+    if place.url == "auto" and place.machines > 1:
         raise InputError("Several machines need --dist-url tcp://HOST:PORT of machine 0.")
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        url = f"file://{folder}/store" if url == "auto" else url
-        place = (processes, machines, machine_rank, url)
+        if place.url == "auto":
+            place = place._replace(url=f"file://{folder}/store")
         try:
-            torch.multiprocessing.spawn(_worker, (main, on_gpu, results, *place), processes)
+            torch.multiprocessing.spawn(_worker, (main, place, on_gpu, results), place.processes)
         except torch.multiprocessing.ProcessExitedException:
             if results.empty():
                 raise
@@ -50,18 +52,13 @@ def launch(
 
 
 def _worker(
-    local_rank: int,
-    main: Callable[[], int],
-    on_gpu: bool,
-    results: Any,
-    processes: int,
-    machines: int,
-    machine_rank: int,
-    url: str,
+    local_rank: int, main: Callable[[], int], place: Placement, on_gpu: bool, results: Any
 ) -> None:
+    processes, machines, machine_rank, url = place
     torch.set_num_threads(max(1, torch.get_num_threads() // processes))
-    if machines == 1 and sys.platform == "linux":
+    if machines == 1 and sys.platform == "linux":  # so that no port is open to other machines
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     rank, size = machine_rank * processes + local_rank, machines * processes
     try:
         results.put(_join(main, local_rank, on_gpu, init_method=url, rank=rank, world_size=size))

@@ -67,7 +67,6 @@ def adopt_conventions(cfg: CfgNode, state: State) -> None:
     resnet = cfg.MODEL.RESNETS
     blocks = sum(bool(re.search(r"res\d\.\d+\.conv1\.weight", key)) for key in state)
     bottleneck = any(key.endswith("res2.0.conv3.weight") for key in state)
-    resnet.DEPTH, resnet.RES2_OUT_CHANNELS = (
-        (3 * blocks + 2, 256) if bottleneck else (2 * blocks + 2, 64)
-    )
+    resnet.DEPTH = (3 if bottleneck else 2) * blocks + 2
+    resnet.RES2_OUT_CHANNELS = 256 if bottleneck else 64
     resnet.STRIDE_IN_1X1 = False

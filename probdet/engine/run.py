@@ -77,9 +77,8 @@ class Run:
 
     def _fit_head(self) -> Iterator[object]:
         if self.resumed is None:
-            seen, skipped = observe(
-                self._predictor(), self.datasets["TRAIN"], self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
-            )
+            least = self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
+            seen, skipped = observe(self._predictor(), self.datasets["TRAIN"], least)
             self.skipped += skipped
             logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
             yield from fit_head(self.cfg, self.model, seen)
@@ -92,9 +91,8 @@ class Run:
             logger.info("Resuming at iteration %d.", trainer.iteration)
         unreadable: set[str] = set()
         storage, began = get_event_storage(), time.perf_counter()
-        for batch in batches(
-            self.cfg, Examples(self.cfg, self.datasets["TRAIN"]), trainer.iteration
-        ):
+        examples = Examples(self.cfg, self.datasets["TRAIN"])
+        for batch in batches(self.cfg, examples, trainer.iteration):
             storage.put_scalar("data_time", time.perf_counter() - began)
             self._note_skipped(batch, unreadable)
             trainer.step(batch)
@@ -119,9 +117,8 @@ class Run:
                 return
             logger.info("Calibrated on %s:\n%s", dataset.gt.source, self.calibration)
             if comm.is_main_process():
-                final = replace(
-                    Checkpoint.load(self.folder), calibration=self.calibration.to_dict()
-                )
+                final = Checkpoint.load(self.folder)
+                final = replace(final, calibration=self.calibration.to_dict())
                 final.save_as_latest(self.folder, "model_final.pth")
 
     def _note_skipped(self, batch: list[dict[str, Any]], known: set[str]) -> None:

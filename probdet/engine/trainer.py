@@ -96,9 +96,8 @@ class Trainer:
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": settings})
         if self.iteration < self.cfg.SOLVER.MAX_ITER:
             self.schedule.last_epoch = self.iteration
-            for group, rate in zip(
-                self.optimizer.param_groups, self.schedule.get_lr(), strict=True
-            ):
+            rates = self.schedule.get_lr()
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

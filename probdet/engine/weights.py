@@ -13,12 +13,14 @@ from detectron2.modeling import META_ARCH_REGISTRY, build_model
 
 from probdet.data import Classes, Images
 from probdet.data.coco_classes import COCO_CLASSES
+from probdet.devices import choose_device
 from probdet.engine import pretrained
 from probdet.engine.checkpoint import Checkpoint, built_in_models
-from probdet.engine.config import set_class_count, value_of
+from probdet.engine.config import set_class_count
+from probdet.engine.config_files import value_of
 from probdet.engine.pretrained import State
 from probdet.engine.weight_files import read_weight_file
-from probdet.errors import InputError, first_few
+from probdet.errors import InputError, check_choice, first_few
 from probdet.modeling import GaussianDetector
 
 logger = logging.getLogger(__name__)
@@ -125,11 +127,8 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
 
 
 def build_detector(cfg: CfgNode, classes: Classes) -> GaussianDetector:
-    name = cfg.MODEL.META_ARCHITECTURE
     known = [key for key, kind in META_ARCH_REGISTRY if issubclass(kind, GaussianDetector)]
-    if name not in known:
-        raise InputError(f"MODEL.META_ARCHITECTURE is {name!r}; choose from {first_few(known)}.")
-    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
-        raise InputError("The device is cuda, but PyTorch sees no GPU. Use cpu.")
+    check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, known)
+    cfg.MODEL.DEVICE = choose_device(cfg.MODEL.DEVICE)
     set_class_count(cfg, len(classes))
     return build_model(cfg)

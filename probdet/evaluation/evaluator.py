@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from probdet.data import GroundTruth, Predictions, align, read_ground_truth, read_predictions
-from probdet.errors import InputError, first_few
+from probdet.errors import InputError, check_choice
 from probdet.evaluation import further
 from probdet.evaluation.acceptance import acceptance
 from probdet.evaluation.challenge_ap import challenge_ap
@@ -42,8 +42,7 @@ def evaluate(
             threshold, and the `shift` section under `further`.
         images, class_map, keep_fitted: see `probdet.data.align`.
     """
-    if protocol not in PROTOCOLS:
-        raise InputError(f"There is no protocol {protocol!r}; choose from {first_few(PROTOCOLS)}.")
+    check_choice("protocol", protocol, PROTOCOLS)
     if score_threshold is not None and not np.isfinite(score_threshold):
         raise InputError(f"The score threshold must be a number, not {score_threshold}.")
     metrics = further.chosen(metrics)

@@ -1,6 +1,5 @@
 """The result of an evaluation, as data, JSON and a table."""
 
-import json
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from probdet.data import Aligned
 from probdet.evaluation.matching import LOCALIZATION_ERROR, Matches
 from probdet.evaluation.scores import Scores
-from probdet.files import PathLike, write_text
+from probdet.files import PathLike, write_json
 
 FORMAT_VERSION = 1
 
@@ -85,7 +84,3 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def write_json(path: PathLike, contents: dict[str, Any]) -> None:
-    write_text(path, json.dumps(contents, indent=1, allow_nan=False) + "\n")

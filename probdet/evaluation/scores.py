@@ -22,10 +22,8 @@ def true_labels(found: Aligned, matches: Matches) -> np.ndarray:
 
 def residuals(found: Aligned, matches: Matches) -> np.ndarray:
     """(R, 4) the object's corners minus the mean, in pixels; NaN without an object."""
-    return (
-        np.vstack([found.gt.box, np.full(4, np.nan)])[matches.object]
-        - found.mean[matches.detection]
-    )
+    true = np.vstack([found.gt.box, np.full(4, np.nan)])[matches.object]
+    return true - found.mean[matches.detection]
 
 
 def score_matches(found: Aligned, matches: Matches, jitter: float = 0.0) -> Scores:
@@ -123,9 +121,7 @@ def matched_scores(scores: Scores, radii: tuple[float, ...]) -> Scores:
         f"coverage_{round(100 * level)}": np.where(np.isnan(distance), np.nan, distance <= radius)
         for level, radius in zip(gaussian.REGION_LEVELS, radii, strict=True)
     }
-    return {
-        name: scores[name] for name in ("reg_energy", "reg_nll", "reg_entropy", "sigma")
-    } | inside
+    return {name: scores[name] for name in ("reg_energy", "reg_nll", *SPREAD_SCORES)} | inside
 
 
 def mean(values: np.ndarray | list[float]) -> float:

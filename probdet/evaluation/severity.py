@@ -6,6 +6,8 @@ from typing import Any
 from probdet.evaluation.report import Report
 from probdet.evaluation.tables import LABELS, number, table
 
+_BOX_SCORES = ("reg_energy", "reg_nll", "reg_entropy", "coverage_90")
+
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
@@ -18,11 +20,8 @@ class Sweep:
             {
                 "AP": report.ap["AP"],
                 "cls_nll": report.partitions["true_positive"]["cls_nll"],
-                **{
-                    k: report.matched[k]
-                    for k in ("reg_energy", "reg_nll", "reg_entropy", "coverage_90")
-                },
-                **{k: report.calibration[k] for k in ("cls_mce", "reg_ce")},
+                **{name: report.matched[name] for name in _BOX_SCORES},
+                **{name: report.calibration[name] for name in ("cls_mce", "reg_ce")},
             }
             for report in self.reports.values()
         ]

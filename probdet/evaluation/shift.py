@@ -32,11 +32,9 @@ def against_familiar(shifted: Details, familiar: Details) -> dict[str, float]:
 
 
 def _doubts(kept: Aligned) -> dict[str, np.ndarray]:
-    unknown, covariance = np.full(len(kept), np.nan), kept.covariance
-    return {
-        "score": -kept.score,
-        "cls_entropy": unknown if kept.probs is None else class_entropy(kept.probs, kept.softmax),
-        "reg_entropy": unknown
-        if covariance is None
-        else gaussian.entropy(gaussian.cholesky(covariance)),
-    }
+    cls_entropy = reg_entropy = np.full(len(kept), np.nan)
+    if kept.probs is not None:
+        cls_entropy = class_entropy(kept.probs, kept.softmax)
+    if kept.covariance is not None:
+        reg_entropy = gaussian.entropy(gaussian.cholesky(kept.covariance))
+    return {"score": -kept.score, "cls_entropy": cls_entropy, "reg_entropy": reg_entropy}

@@ -65,14 +65,10 @@ def _one_row(title: str, section: dict[str, Any]) -> str:
 
 
 def partition_rows(report: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
-    rows = [
-        [
-            name.replace("_", " "),
-            count,
-            *map(report["partitions"].get(name, {}).get, PARTITION_COLUMNS),
-        ]
-        for name, count in report["counts"].items()
-    ]
+    rows = []
+    for name, count in report["counts"].items():
+        scores = report["partitions"].get(name, {})
+        rows.append([name.replace("_", " "), count, *map(scores.get, PARTITION_COLUMNS)])
     return ["Partition", "count", *map(LABELS.__getitem__, PARTITION_COLUMNS)], rows
 
 

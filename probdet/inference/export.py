@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from probdet.errors import InputError
 from probdet.files import PathLike, atomic_path
-from probdet.inference.predictor import Member, Predictor
-from probdet.modeling.detector import size_tensor
+from probdet.inference.loading import Member
+from probdet.inference.predictor import Predictor
+from probdet.modeling.passes import size_tensor
 
 _OPSET = 17
 
@@ -44,24 +45,19 @@ class TensorDetector(nn.Module):
 
 
 def export(predictor: Predictor, path: PathLike) -> list[str]:
-    """Write the graph of a predictor on the CPU, and return the names of its outputs.
+    """Write the graph of a predictor, and return the names of its outputs.
 
     Its metadata holds the class names and the size that images should be resized to.
     """
     import onnx
 
-    if (
-        len(predictor.members) > 1
-        or predictor.merge != "nms"
-        or predictor.dropout_runs
-        or predictor.steps
-    ):
+    mixed = len(predictor.members) > 1 or predictor.dropout_runs
+    if mixed or predictor.merge != "nms" or predictor.steps:
         raise InputError("Only a single raw model can be exported; load it with raw=True.")
     member = predictor.members[0]
     detector, size = TensorDetector(member), member.cfg.INPUT
-    example = torch.randint(
-        256, (224, 288, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
+    example = torch.randint(256, (224, 288, 3), generator=torch.Generator().manual_seed(0))
+    example = example.to(member.model.device, torch.uint8)
     torch.onnx.register_custom_op_symbolic("aten::expm1", _expm1, _OPSET)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer warns of each shape check in Detectron2

@@ -1,7 +1,6 @@
 """A trained model, ready to be called on images."""
 
 import copy
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,10 +17,9 @@ from probdet.data import Metadata, Predictions
 from probdet.data.columns import Id
 from probdet.data.images import ImageLike, read_image
 from probdet.engine.checkpoint import Checkpoint
-from probdet.engine.config import override
-from probdet.engine.weights import build_detector, weights_of
-from probdet.errors import InputError, first_few
+from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
+from probdet.inference.loading import Member, identity, load_member, own_calibration
 from probdet.inference.merging import MERGES
 from probdet.inference.merging.mixture import mix
 from probdet.inference.outputs import to_predictions
@@ -29,14 +27,7 @@ from probdet.inference.preprocessing import network_input
 from probdet.inference.speed import optimise
 from probdet.modeling import Candidates, GaussianDetector
 
-logger = logging.getLogger(__name__)
-
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class Member(NamedTuple):
-    model: GaussianDetector
-    cfg: CfgNode
 
 
 class Prepared(NamedTuple):
@@ -65,9 +56,8 @@ class Predictor:
         """
         self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
         self.precision, self.steps = precision, steps
-        self._raw_metadata = self.metadata = replace(
-            metadata, activation=members[0].model.activation
-        )
+        self.metadata = replace(metadata, activation=members[0].model.activation)
+        self._raw_metadata = self.metadata
         for step in steps:
             self.metadata = step.describe(self.metadata)
         self._check()
@@ -105,9 +95,9 @@ class Predictor:
         checkpoints = [Checkpoint.load(name) for name in names]
         if len({checkpoint.classes for checkpoint in checkpoints}) > 1:
             raise InputError(f"The ensemble {first_few(map(str, names))} differs in its classes.")
-        members = [_member(checkpoint, device, options) for checkpoint in checkpoints]
-        metadata = _identity(checkpoints, merge, dropout_runs, options)
-        steps = [] if raw else _own_calibration(checkpoints[0], metadata)
+        members = [load_member(checkpoint, device, options) for checkpoint in checkpoints]
+        metadata = identity(checkpoints, merge, dropout_runs, options)
+        steps = [] if raw else own_calibration(checkpoints[0], metadata)
         steps += [Calibration.load(calibration)] if calibration else []
         steps += [Certificate.load(certificate)] if certificate else []
         return cls(members, metadata, merge, dropout_runs, precision, steps)
@@ -120,14 +110,8 @@ class Predictor:
         return cls([Member(copy.deepcopy(model), cfg)], metadata, steps=steps)
 
     def _check(self) -> None:
-        for name, value, known in (
-            ("merge", self.merge, MERGES),
-            ("precision", self.precision, PRECISIONS),
-        ):
-            if value not in known:
-                raise InputError(
-                    f"The {name} {value!r} is unknown; choose from {first_few(known)}."
-                )
+        check_choice("merge", self.merge, MERGES)
+        check_choice("precision", self.precision, PRECISIONS)
         if self.dropout_runs < 0 or self.dropout_runs == 1:
             raise InputError("Monte Carlo dropout needs at least 2 runs.")
         models = [member.model for member in self.members]
@@ -147,9 +131,8 @@ class Predictor:
     def __call__(self, image: ImageLike, image_id: Id | None = None) -> Predictions:
         """Detections in a file, a PIL image or an (H, W, 3) RGB array, best first."""
         name = Path(image).name if isinstance(image, str | Path) else ""
-        return self.run(
-            self.prepare(read_image(image)), (name or 0) if image_id is None else image_id, name
-        )
+        image_id = (name or 0) if image_id is None else image_id
+        return self.run(self.prepare(read_image(image)), image_id, name)
 
     def prepare(self, pixels: np.ndarray) -> Prepared:
         """The part of a call that can run in another thread."""
@@ -193,35 +176,3 @@ class Predictor:
 
 def _dropout_layers(model: GaussianDetector) -> list[nn.Dropout]:
     return [m for m in model.dropout_scope.modules() if isinstance(m, nn.Dropout) and m.p > 0]
-
-
-def _member(checkpoint: Checkpoint, device: str | None, options: Sequence[Any]) -> Member:
-    cfg = override(
-        checkpoint.cfg.clone(), [*options, *(["MODEL.DEVICE", device] if device else [])]
-    )
-    model = build_detector(cfg, checkpoint.classes)
-    weights_of(checkpoint).load_into(model)
-    return Member(model, cfg)
-
-
-def _own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
-    if checkpoint.calibration is None:
-        return []
-    calibration = Calibration.from_dict(checkpoint.calibration, checkpoint.source)
-    if calibration.model == metadata.model:
-        return [calibration]
-    logger.warning("The output is not calibrated: the model's calibration is for its own settings.")
-    return []
-
-
-def _identity(
-    checkpoints: list[Checkpoint], merge: str, dropout_runs: int, options: Sequence[Any]
-) -> Metadata:
-    """The models' metadata, under a name that tells this way of running them from any other."""
-    name = "+".join(sorted(checkpoint.metadata.model for checkpoint in checkpoints))
-    name += f" {merge}" * (merge != "nms") + f" dropout={dropout_runs}" * bool(dropout_runs)
-    name += "".join(
-        f" {key}={value}" for key, value in zip(options[::2], options[1::2], strict=True)
-    )
-    fitted = [c.metadata for c in checkpoints if c.metadata.fitted_on is not None]
-    return replace((fitted or [checkpoints[0].metadata])[0], model=name)

@@ -33,9 +33,8 @@ class GatheringROIAlign(nn.Module):
             y, y_weight = self._axis(y1[own], bin_size[own, 0], tall, rows, height)
             x, x_weight = self._axis(x1[own], bin_size[own, 1], wide, columns, width)
             y = y + height * rois[own, 0, None, None].long()
-            index = (
-                (width * y[:, :, None, :, None] + x[:, None, :, None, :]).flatten(3).flatten(0, 2)
-            )
+            index = width * y[:, :, None, :, None] + x[:, None, :, None, :]
+            index = index.flatten(3).flatten(0, 2)
             weight = (y_weight[:, :, None, :, None] * x_weight[:, None, :, None, :]).view_as(index)
             pooled = embedding_bag(index, cells, mode="sum", per_sample_weights=weight)
             result[own] = pooled.view(-1, rows, columns, channels)

@@ -11,7 +11,7 @@ from probdet.evaluation import evaluate
 from probdet.evaluation.severity import Sweep
 from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
-from probdet.inference.streaming import predict_to_file
+from probdet.inference.resumable import predict_to_file
 
 
 def sweep(

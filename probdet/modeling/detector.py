@@ -3,63 +3,28 @@
 Shapes: B images, R boxes, K classes, C channels.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import shapes_to_tensor
 from detectron2.structures import ImageList, Instances
-from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from probdet.data.predictions import Activation
-from probdet.gaussian import LOSSES, covariance_of
+from probdet.gaussian import covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.coders import Coder
 from probdet.modeling.gaussian_head import GaussianHead
 from probdet.modeling.hardness import HardnessHead
+from probdet.modeling.head_losses import with_head_losses
 from probdet.modeling.logit_variance import marginal_logits
+from probdet.modeling.passes import Proposed, Trained, size_tensor
 from probdet.modeling.precision import full_precision
 from probdet.retrieval.loss import EmbeddingHead
 
 Inputs = list[dict[str, Any]]  # Detectron2's: image, height, width and, in training, instances
-
-
-class Proposed(NamedTuple):
-    """One image's raw candidates; references are in pixels of the network's input."""
-
-    label: Tensor
-    score: Tensor
-    probs: Tensor
-    coded: CodedBoxes
-
-
-class Matched(NamedTuple):
-    """The boxes that training has assigned to objects.
-
-    Attributes:
-        target: (R, 4) the objects, in the coder's units.
-        label, logits: (R,) their classes, and the boxes' class logits.
-        box_weight, class_weight: what each box's ordinary losses were multiplied by.
-    """
-
-    coded: CodedBoxes
-    target: Tensor
-    label: Tensor
-    logits: Tensor
-    box_weight: float | Tensor
-    class_weight: float | Tensor
-
-
-class Trained(NamedTuple):
-    """A training pass: the ordinary losses, and what the added heads learn from on request."""
-
-    losses: dict[str, Tensor]
-    matched: Callable[[], Matched]
-    proposed: Callable[[], list[Proposed]]
 
 
 class GaussianDetector(nn.Module):
@@ -116,7 +81,7 @@ class GaussianDetector(nn.Module):
         images = self.preprocess_image(batched_inputs)
         if self.training:
             targets = [item["instances"].to(self.device) for item in batched_inputs]
-            return self._losses(self.training_pass(images, targets), targets)
+            return with_head_losses(self, self.training_pass(images, targets), targets)
         shapes = [
             (item.get("height", height), item.get("width", width))
             for item, (height, width) in zip(batched_inputs, images.image_sizes, strict=True)
@@ -133,10 +98,11 @@ class GaussianDetector(nn.Module):
         found = []
         for index, proposed in enumerate(self.propose(encoded)):
             input_size = size_tensor(images.image_sizes[index], sizes.device)
-            found.append(self._finish(proposed, sizes[index], sizes[index] / input_size))
+            found.append(self.finish(proposed, sizes[index], sizes[index] / input_size))
         return found
 
-    def _finish(self, proposed: Proposed, size: Tensor, scale: Tensor) -> Candidates:
+    def finish(self, proposed: Proposed, size: Tensor, scale: Tensor) -> Candidates:
+        """In an image of `size`, (width, height), which is `scale` times the network's input."""
         # Scaling the references takes means and covariances to the original image together.
         coded = replace(proposed.coded, reference=proposed.coded.reference * scale.repeat(2))
         found = Candidates(*proposed[:3], *self.gaussians(coded), coded, self._extras(proposed))
@@ -181,58 +147,6 @@ class GaussianDetector(nn.Module):
     def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
         """(R,) the ordinary class loss of matched boxes."""
         return cross_entropy(logits, label, reduction="none")
-
-    def _losses(self, trained: Trained, targets: list[Instances]) -> dict[str, Tensor]:
-        losses, options = trained.losses, self.options
-        if not (self.gaussian_head or self.hardness_head or self.embedding_head):
-            return losses
-        with full_precision(losses["loss_cls"]):
-            matched = trained.matched()
-            coded = matched.coded
-            if self.gaussian_head is not None:  # the ordinary box loss gives way to this one
-                share = annealed_share(get_event_storage().iter, options.ANNEAL_ITERS)
-                loss = LOSSES[options.LOSS](coded.code, self.gaussian_head(coded), matched.target)
-                losses["loss_box_reg"] = (1 - share) * losses["loss_box_reg"]
-                losses["loss_gaussian"] = share * matched.box_weight * loss.sum()
-            if self.embedding_head is not None:
-                settings = options.EMBEDDING.WEIGHT, options.EMBEDDING.MARGIN
-                losses["loss_embedding"] = self.embedding_head.loss(
-                    coded.features, matched.label, *settings
-                )
-            if self.hardness_head is not None:
-                losses |= self._hardness_losses(self.hardness_head, trained, matched, targets)
-        return losses
-
-    def _hardness_losses(
-        self, head: HardnessHead, trained: Trained, matched: Matched, targets: list[Instances]
-    ) -> dict[str, Tensor]:
-        with torch.no_grad():
-            sizes = (size_tensor(target.image_size, self.device) for target in targets)
-            found = [
-                self.detections(self._finish(proposed, size, torch.ones_like(size)), size)
-                for proposed, size in zip(trained.proposed(), sizes, strict=True)
-            ]
-            probs = (
-                matched.logits.sigmoid()
-                if self.activation == "sigmoid"
-                else matched.logits.softmax(1)
-            )
-            weights = head.weights(matched.coded.features, probs[:, : self.num_classes].amax(1))
-        change = (weights - 1) @ self.class_losses(matched.logits, matched.label)
-        return {
-            "loss_cls": trained.losses["loss_cls"] + matched.class_weight * change,
-            "loss_hardness": head.loss(found, targets),
-        }
-
-
-def size_tensor(shape: Sequence[Any], device: torch.device) -> Tensor:
-    """(width, height) from Detectron2's (height, width), in a way that tracing can follow."""
-    return shapes_to_tensor([shape[1], shape[0]], device).float()
-
-
-def annealed_share(iteration: int, period: int) -> float:
-    """From 0 to 1 over `period` iterations, slowly at first."""
-    return 1.0 if iteration >= period else (100 ** (iteration / period) - 1) / 99
 
 
 def add_dropout(layers: nn.Module, rate: float) -> None:

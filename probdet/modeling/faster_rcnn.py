@@ -12,7 +12,8 @@ from probdet.errors import InputError
 from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
-from probdet.modeling.detector import GaussianDetector, Matched, Proposed, Trained, add_dropout
+from probdet.modeling.detector import GaussianDetector, add_dropout
+from probdet.modeling.passes import Matched, Proposed, Trained
 from probdet.modeling.precision import full_precision
 
 
@@ -45,12 +46,8 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         if options.LOGIT_VARIANCE:
             self.logit_sigma = nn.Linear(channels, output.cls_score.out_features)
         maps = self.backbone.output_shape()[self.roi_heads.box_in_features[0]]
-        self.add_heads(
-            options,
-            (channels + 4 * maps.channels, edges.CONTEXT),
-            self.boxes_per_proposal,
-            initial_sigma=0.08,
-        )
+        inputs = channels + 4 * maps.channels, edges.CONTEXT
+        self.add_heads(options, inputs, self.boxes_per_proposal, initial_sigma=0.08)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -98,9 +95,8 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
             probs = own.logits.softmax(1)
             threshold = self.roi_heads.box_predictor.test_score_thresh
             row, label = (probs[:, :-1] > threshold).nonzero().unbind(1)
-            found.append(
-                Proposed(label, probs[row, label], probs[row], self._coded(own, row, label))
-            )
+            coded = self._coded(own, row, label)
+            found.append(Proposed(label, probs[row, label], probs[row], coded))
         return found
 
     def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
@@ -116,19 +112,15 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         )
 
     def _matched(self, outputs: _Outputs, proposals: list[Instances]) -> Matched:
-        predictor, label = (
-            self.roi_heads.box_predictor,
-            torch.cat([p.gt_classes for p in proposals]),
-        )
+        predictor = self.roi_heads.box_predictor
+        label = torch.cat([p.gt_classes for p in proposals])
         # An image without objects has no `gt_boxes`, and no foreground rows either.
         true_boxes = torch.cat([getattr(p, "gt_boxes", p.proposal_boxes).tensor for p in proposals])
         # Detectron2 adds the true boxes to the proposals. Their error is 0 whatever the image
         # shows, so they would teach too small a sigma.
         proposed = (outputs.boxes != true_boxes).any(1)
-        row, weight = (
-            ((label < self.num_classes) & proposed).nonzero()[:, 0],
-            1 / max(len(label), 1),
-        )
+        row = ((label < self.num_classes) & proposed).nonzero()[:, 0]
+        weight = 1 / max(len(label), 1)
         coded = self._coded(outputs, row, label[row])
         target = predictor.box2box_transform.get_deltas(coded.reference, true_boxes[row])
         box_weight = weight * predictor.loss_weight.get("loss_box_reg", 1.0)

@@ -47,9 +47,8 @@ class GaussianHead(nn.Module):
         self.output = nn.Linear(hidden, slots * self.outputs)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
-        self.offset = math.log(math.log(initial_sigma) - _LOG_SIGMA_MIN) - math.log(
-            _LOG_SIGMA_MAX - math.log(initial_sigma)
-        )
+        log_sigma = math.log(initial_sigma)
+        self.offset = math.log((log_sigma - _LOG_SIGMA_MIN) / (_LOG_SIGMA_MAX - log_sigma))
         rows, columns = torch.tril_indices(4, 4, -1)
         self.register_buffer("unit", torch.tensor(unit), persistent=False)
         below_diagonal = torch.eye(16)[4 * rows + columns][: self.outputs - 4]
@@ -83,4 +82,5 @@ class GaussianHead(nn.Module):
                 shear = _MAX_SHEAR * torch.tanh(raw[:, 4:] / _MAX_SHEAR)
                 factor = factor + (shear @ self.placement).view(-1, 4, 4)
             # Rows of unit length make L L' a correlation matrix, so sigma is the marginal one.
-            return factor * (sigma / factor.norm(dim=-1))[:, :, None]
+            # ONNX Runtime 1.30 gets a negative axis wrong when there are no boxes.
+            return factor * (sigma / factor.norm(dim=factor.dim() - 1))[:, :, None]

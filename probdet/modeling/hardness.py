@@ -51,8 +51,7 @@ def _is_correct(found: Candidates, target: Instances) -> Tensor:
     """The first of `found`, which is sorted by score, on each object of its class."""
     if not len(found) or not len(target):
         return torch.zeros_like(found.score, dtype=torch.bool)
-    overlap = box_iou(found.mean, target.gt_boxes.tensor) * (
-        found.label[:, None] == target.gt_classes
-    )
+    same_class = found.label[:, None] == target.gt_classes
+    overlap = box_iou(found.mean, target.gt_boxes.tensor) * same_class
     claims = (overlap >= 0.5) & (overlap == overlap.amax(1, keepdim=True))
     return (claims & (claims.cumsum(0) == 1)).any(1)

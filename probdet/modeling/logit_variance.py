@@ -38,6 +38,5 @@ def _stratified_noise(columns: int, fresh: bool) -> Tensor:
     """(SAMPLES, columns): each column holds the normal's quantiles, in an order of its own."""
     quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / SAMPLES) for i in range(SAMPLES)])
     rng = np.random.default_rng(int(torch.randint(1 << 31, ())) if fresh else 0)
-    return torch.from_numpy(
-        rng.permuted(np.tile(quantiles / quantiles.std(), (columns, 1)), axis=1).T
-    )
+    ordered = np.tile(quantiles / quantiles.std(), (columns, 1))
+    return torch.from_numpy(rng.permuted(ordered, axis=1).T)

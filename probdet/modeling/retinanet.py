@@ -1,6 +1,10 @@
-"""RetinaNet with Gaussian boxes. Shapes: B images, A anchors per cell, K classes, C channels."""
+"""RetinaNet with Gaussian boxes.
+
+Shapes: B images, N cells of all levels, A anchors per cell, K classes, C channels.
+"""
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,19 +18,19 @@ from torchvision.ops import sigmoid_focal_loss
 from probdet.modeling import edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
-from probdet.modeling.detector import GaussianDetector, Matched, Proposed, Trained, add_dropout
+from probdet.modeling.detector import GaussianDetector, add_dropout
+from probdet.modeling.passes import Matched, Proposed, Trained
 from probdet.modeling.precision import full_precision
 
 
-class _Level(NamedTuple):
-    """One pyramid level, with its H x W cells flattened."""
+class _Outputs(NamedTuple):
+    """The levels' cells, end to end. On a GPU, work on all levels at once is as quick as on one."""
 
-    logits: Tensor  # (B, HWA, K)
-    deltas: Tensor  # (B, HWA, 4)
-    features: Tensor  # (B, HW, C)
-    anchors: Tensor  # (HWA, 4)
-    maps: Tensor  # (B, C, H, W), the head's input
-    stride: int
+    pyramid: list[Tensor]  # (B, C, H, W) each, the head's input
+    logits: list[Tensor]  # (B, HWA, K) each; too large to join unless they must be
+    deltas: Tensor  # (B, NA, 4)
+    features: Tensor  # (B, N, C)
+    anchors: Tensor  # (NA, 4)
 
 
 @META_ARCH_REGISTRY.register()
@@ -37,10 +41,8 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
     def __init__(self, *, options: CfgNode, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.coder = DeltaCoder(self.box2box_transform.weights)
-        self.nms_threshold, self.max_detections = (
-            self.test_nms_thresh,
-            self.max_detections_per_image,
-        )
+        self.nms_threshold = self.test_nms_thresh
+        self.max_detections = self.max_detections_per_image
         self.cell_anchors = self.head.bbox_pred.out_channels // 4
         channels = self.head.bbox_pred.in_channels
         for tower in (self.head.cls_subnet, self.head.bbox_subnet):
@@ -69,96 +71,74 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         pyramid = self.backbone(images.tensor)
         return [pyramid[name] for name in self.head_in_features]
 
-    def _levels(self, pyramid: list[Tensor]) -> list[_Level]:
-        levels = []
-        generator = self.anchor_generator
-        for maps, anchors, stride in zip(
-            pyramid, generator(pyramid), generator.strides, strict=True
-        ):
+    def _outputs(self, pyramid: list[Tensor]) -> _Outputs:
+        logits, deltas, features = [], [], []
+        for maps in pyramid:
             class_features, box_features = self.head.cls_subnet(maps), self.head.bbox_subnet(maps)
-            logits = _rows(self.head.cls_score(class_features), self.num_classes)
+            logits.append(_rows(self.head.cls_score(class_features), self.num_classes))
             if self.logit_sigma is not None:
                 raw_sigma = _rows(self.logit_sigma(class_features), self.num_classes)
-                logits = self.with_logit_noise(logits, raw_sigma)
+                logits[-1] = self.with_logit_noise(logits[-1], raw_sigma)
             with full_precision(maps):
-                deltas = _rows(self.head.bbox_pred(box_features.float()), 4)
-            features = _rows(box_features, self.head.bbox_pred.in_channels)
-            levels.append(_Level(logits, deltas, features, anchors.tensor, maps, stride))
-        return levels
+                deltas.append(_rows(self.head.bbox_pred(box_features.float()), 4))
+            features.append(_rows(box_features, self.head.bbox_pred.in_channels))
+        anchors = torch.cat([level.tensor for level in self.anchor_generator(pyramid)])
+        return _Outputs(pyramid, logits, torch.cat(deltas, 1), torch.cat(features, 1), anchors)
 
-    def _coded(self, level: _Level, image: Tensor, anchor: Tensor) -> CodedBoxes:
+    def _coded(self, outputs: _Outputs, image: Tensor, anchor: Tensor) -> CodedBoxes:
         cell, slot = anchor // self.cell_anchors, anchor % self.cell_anchors
-        box = level.deltas[image, anchor], level.anchors[anchor]
-        with full_precision(level.maps):
-            corners = self.box2box_transform.apply_deltas(box[0].detach(), box[1])
-            at_edges = edges.sampled_edges(level.maps, image, corners / level.stride)
-        return CodedBoxes(
-            edges.head_features(level.features[image, cell], at_edges, *box), slot, *box
-        )
+        deltas, reference = outputs.deltas[image, anchor], outputs.anchors[anchor]
+        with full_precision(deltas):
+            corners = self.box2box_transform.apply_deltas(deltas.detach(), reference)
+            strides = self.anchor_generator.strides
+            at_edges = edges.sampled_edges(outputs.pyramid, strides, image, cell, corners)
+        features = edges.head_features(outputs.features[image, cell], at_edges, deltas, reference)
+        return CodedBoxes(features, slot, deltas, reference)
 
     def propose(self, encoded: list[Tensor]) -> list[Proposed]:
-        levels = self._levels(encoded)
-        return [self._propose_image(levels, image) for image in range(len(encoded[0]))]
+        return self._proposed(self._outputs(encoded))
 
-    def _propose_image(self, levels: list[_Level], image: int) -> Proposed:
-        label, score, probs, coded = zip(
-            *(self._best(level, image) for level in levels), strict=True
-        )
-        return Proposed(
-            torch.cat(label), torch.cat(score), torch.cat(probs), CodedBoxes.concatenate(coded)
-        )
+    def _proposed(self, outputs: _Outputs) -> list[Proposed]:
+        found = []
+        for image in range(len(outputs.deltas)):
+            starts = accumulate((logits.shape[1] for logits in outputs.logits), initial=0)
+            levels = map(self._best, (logits[image] for logits in outputs.logits), starts)
+            anchor, label, score, probs = map(torch.cat, zip(*levels, strict=True))
+            coded = self._coded(outputs, torch.full_like(anchor, image), anchor)
+            found.append(Proposed(label, score, probs, coded))
+        return found
 
-    def _best(self, level: _Level, image: int) -> Proposed:
-        """The level's top (anchor, class) pairs. Few anchors get as far as a whole sigmoid."""
-        logits = level.logits[image]
+    def _best(self, logits: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """One level's top anchors, counted from `start`, with their labels, scores and vectors."""
+        # Few anchors get as far as a whole sigmoid.
         anchor = (logits.amax(1).float().sigmoid() > self.test_score_thresh).nonzero()[:, 0]
         probs = logits[anchor].float().sigmoid()
         row, label = (probs > self.test_score_thresh).nonzero().unbind(1)
         score, order = probs[row, label].sort(descending=True)
         top = slice(self.test_topk_candidates)
         row, label = row[order[top]], label[order[top]]
-        return Proposed(
-            label,
-            score[top],
-            probs[row],
-            self._coded(level, torch.full_like(row, image), anchor[row]),
-        )
+        return start + anchor[row], label, score[top], probs[row]
 
     def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
-        levels = self._levels(self.encode(images))
-        anchors = [Boxes(level.anchors) for level in levels]
-        logits, deltas = (
-            [level.logits.float() for level in levels],
-            [level.deltas for level in levels],
-        )
-        with full_precision(images.tensor):
+        outputs = self._outputs(self.encode(images))
+        anchors, logits = [Boxes(outputs.anchors)], torch.cat(outputs.logits, 1).float()
+        with full_precision(logits):
             labels, boxes = self.label_anchors(anchors, targets)
-            losses = self.losses(anchors, logits, labels, deltas, boxes)
-        return Trained(
-            losses,
-            lambda: self._matched(levels, labels, boxes),
-            lambda: [self._propose_image(levels, image) for image in range(len(targets))],
-        )
+            losses = self.losses(anchors, [logits], labels, [outputs.deltas], boxes)
 
-    def _matched(self, levels: list[_Level], labels: list[Tensor], boxes: list[Tensor]) -> Matched:
-        parts, counts = [], [len(level.anchors) for level in levels]
-        by_level = (torch.stack(x).split(counts, 1) for x in (labels, boxes))
-        for level, label, box in zip(levels, *by_level, strict=True):
+        def matched() -> Matched:
+            label = torch.stack(labels)
             at = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
-            parts.append((self._coded(level, *at), box[at], label[at], level.logits[at].float()))
-        pieces, *columns = zip(*parts, strict=True)
-        coded, (box, label, logits) = CodedBoxes.concatenate(pieces), map(torch.cat, columns)
-        target, weight = (
-            self.box2box_transform.get_deltas(coded.reference, box),
-            1 / self.loss_normalizer,
-        )
-        return Matched(coded, target, label, logits, weight, weight)
+            coded, weight = self._coded(outputs, *at), 1 / self.loss_normalizer
+            target = self.box2box_transform.get_deltas(coded.reference, torch.stack(boxes)[at])
+            return Matched(coded, target, label[at], logits[at], weight, weight)
+
+        return Trained(losses, matched, lambda: self._proposed(outputs))
 
     def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
         wanted = torch.zeros_like(logits).scatter(1, label[:, None], 1)
-        return sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma).sum(
-            1
-        )
+        losses = sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma)
+        return losses.sum(1)
 
 
 def _rows(maps: Tensor, width: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from probdet.data.stored import Stored
 from probdet.gaussian.arrays import Array, namespace
-from probdet.multiview.poses import move_features, relative_pose
+from probdet.multiview.poses import adjacent, move_features, relative_pose
 from probdet.retrieval.embedding import normalised
 
 
@@ -62,6 +62,10 @@ class PairModel(Stored, frozen=True, kw_only=True, dict=True, tag="probdet multi
     @cached_property
     def weights(self) -> dict[str, np.ndarray]:
         return {name: np.array(values) for name, values in self.parameters.items()}
+
+    @cached_property
+    def adjacent(self) -> np.ndarray:
+        return adjacent(np.reshape(self.poses, (-1, 2)))
 
     def reduce(self, features: np.ndarray) -> np.ndarray:
         """(..., C) -> (..., D), which the other methods take."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from probdet.data import Predictions
 from probdet.data.columns import groups
 from probdet.data.objects import column, features_of, object_index, poses_of
-from probdet.errors import InputError, first_few
+from probdet.errors import InputError, check_choice
 from probdet.multiview import planning
 from probdet.multiview.fusion import fuse
 from probdet.multiview.model import PairModel
@@ -35,12 +35,11 @@ class Observer:
         plan: str = "predicted",
         poses: ArrayLike | None = None,
     ) -> None:
-        for name, value, known in (("weights", weights, WEIGHTS), ("plan", plan, PLANS)):
-            if value not in known:
-                raise InputError(f"{name} is {value!r}; choose from {first_few(known)}.")
+        check_choice("kind of weights", weights, WEIGHTS)
+        check_choice("plan", plan, PLANS)
         self.model, self.weights, self.plan = model, weights, plan
         self.poses = np.array(model.poses if poses is None else poses, float).reshape(-1, 2)
-        self._adjacent = adjacent(self.poses)
+        self._adjacent = model.adjacent if poses is None else adjacent(self.poses)
         self._views: list[np.ndarray] = []
         self._seen: list[np.ndarray] = []
 
@@ -116,15 +115,14 @@ def recognise(
         for row in rows:
             observer.add(features[row], poses[row])
         belief = observer.belief
+        path = observer.next_path(steps).tolist() if observer.can_plan and steps > 0 else []
         results.append(
             {
                 "object_id": str(ids[rows[0]]),
                 "views": len(rows),
                 "class": model.classes[belief.argmax()],
                 "belief": belief.tolist(),
-                "path": observer.next_path(steps).tolist()
-                if observer.can_plan and steps > 0
-                else [],
+                "path": path,
             }
         )
     return results

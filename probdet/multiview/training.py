@@ -7,13 +7,15 @@ from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
 from probdet.data import Predictions
-from probdet.data.objects import class_labels, features_of, object_index, poses_of
+from probdet.data.objects import Views, class_labels, features_of, object_index, poses_of
+from probdet.descent import Descent
 from probdet.multiview import poses
 from probdet.multiview.model import PairModel, log_probs, pair_logits, quality_inputs
 from probdet.retrieval.embedding import normalised
 
 _REDUCED, _HIDDEN = 64, 64
 _STEPS, _BATCH, _RATE, _DECAY, _DROPOUT = 300, 256, 5e-3, 0.1, 0.3
+_UNKNOWN_POSES = 0.1  # the share of pairs that are trained on without their poses
 _FOLDS = 4
 _SCORED_PAIRS = 20_000
 _RIDGE = 30.0
@@ -36,7 +38,8 @@ def fit_pair_model(views: Predictions, seed: int = 0) -> PairModel:
     first = np.unique(index, return_index=True)[1]
     fold = np.argsort(np.lexsort((rng.random(len(first)), label[first]))) % _FOLDS
     fold = np.where(np.bincount(label[first])[label[first]] > 1, fold, -1)[index]
-    a, b = _pairs(index, _SCORED_PAIRS, rng)
+    a = rng.integers(len(index), size=_SCORED_PAIRS)
+    b = Views(index).draw(index[a], rng)
     a, b = a[fold[a] >= 0], b[fold[a] >= 0]
     paired, alone = np.zeros((2, len(a), len(names)))
     for number in np.unique(fold[a]):
@@ -57,15 +60,6 @@ def fit_pair_model(views: Predictions, seed: int = 0) -> PairModel:
     )
 
 
-def _pairs(
-    index: np.ndarray, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Random pairs of rows of one object, now and then a row with itself."""
-    order, a = np.argsort(index, kind="stable"), rng.integers(len(index), size=count)
-    count_of = np.bincount(index)
-    return a, order[(np.cumsum(count_of) - count_of)[index[a]] + rng.integers(count_of[index[a]])]
-
-
 def _fit_network(
     views: np.ndarray,
     pose: np.ndarray,
@@ -84,22 +78,15 @@ def _fit_network(
     start = {name: np.zeros(shape) for name, shape in shapes.items()}
     start["hidden"] = rng.normal(0, inputs**-0.5, (inputs, _HIDDEN))
     weights = {name: torch.tensor(values, requires_grad=True) for name, values in start.items()}
-    optimizer = torch.optim.AdamW(weights.values(), _RATE, weight_decay=_DECAY)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    descent, rows = Descent(weights.values(), _STEPS, _RATE, _DECAY), Views(index)
     for _ in range(_STEPS):
-        a, b = _pairs(index, _BATCH, rng)
-        b[: _BATCH // 5] = a[: _BATCH // 5]
-        move = poses.move_features(pose[a], pose[b]) * (
-            rng.random((_BATCH, 1)) > 0.1
-        )  # may be unknown
+        a = rng.integers(len(index), size=_BATCH)
+        b = rows.draw(index[a], rng)
+        b[: _BATCH // 5] = a[: _BATCH // 5]  # a single view is a pair with itself
+        move = poses.move_features(pose[a], pose[b]) * (rng.random((_BATCH, 1)) > _UNKNOWN_POSES)
         kept = (rng.random((_BATCH, views.shape[1])) > _DROPOUT) / (1 - _DROPOUT)
-        logits = pair_logits(
-            weights, *map(torch.from_numpy, (views[a] * kept, views[b] * kept, move))
-        )
-        optimizer.zero_grad()
-        cross_entropy(logits, torch.from_numpy(label[a])).backward()
-        optimizer.step()
-        schedule.step()
+        pair = map(torch.from_numpy, (views[a] * kept, views[b] * kept, move))
+        descent.step(cross_entropy(pair_logits(weights, *pair), torch.from_numpy(label[a])))
     return {name: w.detach().numpy() for name, w in weights.items()} | {"temperature": np.ones(1)}
 
 
@@ -114,8 +101,10 @@ def _qualities(
     def quality(temperature: float) -> np.ndarray:
         return tempered(paired, temperature)[np.arange(len(label)), label]
 
-    # The prior holds the temperature at 1 when there are no mistakes to learn it from.
-    cost = lambda t: -quality(t).sum() / max(len(label), 1) + 0.01 * np.log(t) ** 2  # noqa: E731
+    def cost(temperature: float) -> float:
+        prior = 0.01 * np.log(temperature) ** 2  # holds it at 1 if no mistake says otherwise
+        return prior - quality(temperature).sum() / max(len(label), 1)
+
     temperature = minimize_scalar(cost, bounds=(0.25, 8)).x
     q, bins = quality(temperature), poses.relative_pose(start, end)
     overall = q.sum() / max(len(q), 1)

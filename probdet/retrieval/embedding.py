@@ -32,9 +32,8 @@ class Embedding(Stored, frozen=True, kw_only=True, tag="probdet embedding"):
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """(..., C) -> (..., D)."""
-        return normalised(features) @ np.array(self.weight, np.float32).T + np.array(
-            self.bias, np.float32
-        )
+        weight, bias = np.array(self.weight, np.float32), np.array(self.bias, np.float32)
+        return normalised(features) @ weight.T + bias
 
     def describe(self, metadata: Metadata) -> Metadata:
         self.check_model(replace(metadata, model=metadata.applied.get("features", "")))
@@ -51,11 +50,10 @@ class Embedding(Stored, frozen=True, kw_only=True, tag="probdet embedding"):
         embedded, centers = self(pooled(features, index))[index], np.array(self.centers, np.float32)
         squared = (embedded**2).sum(1)[:, None] - 2 * embedded @ centers.T + (centers**2).sum(1)
         distance = np.sqrt(squared.clip(min=0))
-        own = positions(predictions.class_name, np.array(self.classes, object))[
-            :, None
-        ] == np.arange(len(centers))
-        suspicion = np.where(
-            own.any(1), (distance * own).sum(1) - np.where(own, np.inf, distance).min(1), np.nan
+        label = positions(predictions.class_name, np.array(self.classes, object))
+        own = label[:, None] == np.arange(len(centers))
+        gap = (distance * own).sum(1) - np.where(own, np.inf, distance).min(1)
+        suspicion = np.where(label >= 0, gap, np.nan)
+        return predictions.replace(metadata=metadata).with_extras(
+            embedding=embedded, novelty=distance.min(1), suspicion=suspicion
         )
-        extras = {"embedding": embedded, "novelty": distance.min(1), "suspicion": suspicion}
-        return predictions.replace(extras=predictions.extras | extras, metadata=metadata)

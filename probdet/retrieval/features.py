@@ -11,8 +11,10 @@ from probdet.data import Predictions
 from probdet.data.columns import groups
 from probdet.data.images import ImageLike, read_image
 from probdet.data.sources import Source
+from probdet.devices import choose_device
 from probdet.errors import InputError
 from probdet.progress import progress
+from probdet.threads import map_ahead
 
 DEFAULT_NETWORK = "facebook/dinov2-small"
 
@@ -26,7 +28,7 @@ class Extractor:
     """`network` is on the Hugging Face hub: `timm/...`, or a DINOv2 model or its local folder."""
 
     def __init__(self, network: str = DEFAULT_NETWORK, device: str | None = None) -> None:
-        self.name, self.device = network, device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.name, self.device = network, choose_device(device)
         try:
             self._run = _load(network, self.device)
         except (OSError, RuntimeError, ValueError) as error:
@@ -42,13 +44,10 @@ class Extractor:
             raise InputError(f"{objects.source} has no boxes to describe.")
         listed = zip(source.images.file_name, groups(image, len(source)), strict=True)
         work = [(source.folder / name, rows) for name, rows in listed if len(rows)]
-        crops = (
-            _crops(read_image(path), objects.mean[rows])
-            for path, rows in progress(work, "Features")
-        )
-        features = self._features(chain.from_iterable(crops))
+        crops = map_ahead(lambda job: list(_crops(read_image(job[0]), objects.mean[job[1]])), work)
+        features = self._features(chain.from_iterable(progress(crops, "Features", total=len(work))))
         features = features[np.argsort(np.concatenate([rows for _, rows in work]))]
-        described = objects.replace(extras=objects.extras | {"feature": features})
+        described = objects.with_extras(feature=features)
         return described.with_metadata(
             images=source.images, applied=objects.metadata.applied | {"features": self.name}
         )
@@ -57,8 +56,9 @@ class Extractor:
     def _features(self, crops: Iterator[np.ndarray]) -> np.ndarray:
         parts = []
         while batch := list(islice(crops, _BATCH)):
-            pixels = ((torch.from_numpy(np.stack(batch)) - _MEAN) / _STD).permute(0, 3, 1, 2)
-            parts.append(self._run(pixels.to(self.device)).cpu().numpy())
+            pixels = torch.from_numpy(np.stack(batch)).to(self.device)
+            pixels = (pixels - _MEAN.to(self.device)) / _STD.to(self.device)
+            parts.append(self._run(pixels.permute(0, 3, 1, 2)).cpu().numpy())
         return np.concatenate(parts)
 
 
@@ -66,9 +66,8 @@ def _load(network: str, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
     if network.startswith("timm/"):
         import timm
 
-        return (
-            timm.create_model(f"hf-hub:{network}", pretrained=True, num_classes=0).to(device).eval()
-        )
+        model = timm.create_model(f"hf-hub:{network}", pretrained=True, num_classes=0)
+        return model.to(device).eval()
     import transformers
 
     transformers.logging.disable_progress_bar()

@@ -49,10 +49,8 @@ class EmbeddingHead(nn.Module):
 
     def __init__(self, channels: int, dimensions: int, classes: int) -> None:
         super().__init__()
-        self.project, self.classify = (
-            nn.Linear(channels, dimensions),
-            nn.Linear(dimensions, classes),
-        )
+        self.project = nn.Linear(channels, dimensions)
+        self.classify = nn.Linear(dimensions, classes)
         self.register_buffer("centers", 0.01 * torch.randn(classes, dimensions))
 
     def forward(self, features: Tensor) -> Tensor:

@@ -43,9 +43,9 @@ class Index:
         row = np.empty(self._count, int)
         peaks = np.flatnonzero(similarity == best[self._object])[::-1]
         row[self._object[peaks]] = peaks
-        top = (
-            np.argpartition(-best, count)[:count] if count < self._count else np.arange(self._count)
-        )
+        top = np.arange(self._count)
+        if count < self._count:
+            top = np.argpartition(-best, count)[:count]
         top = top[np.argsort(-best[top], kind="stable")]
         return row[top], best[top]
 

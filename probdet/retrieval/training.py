@@ -7,16 +7,20 @@ import torch
 
 from probdet.data import Predictions
 from probdet.data.columns import dense_codes, groups
-from probdet.data.objects import class_labels, features_of, object_index
+from probdet.data.objects import Views, class_labels, features_of, object_index
+from probdet.descent import Descent
 from probdet.errors import InputError
+from probdet.progress import progress
 from probdet.retrieval.embedding import Embedding, normalised, pooled
 from probdet.retrieval.loss import CenterLoss, EmbeddingHead, center_loss, triplet_center_loss
 from probdet.retrieval.search import mean_average_precision
+from probdet.threads import map_ahead
 
 WEIGHT, MARGIN, DIMENSIONS = 0.1, 100.0, 128
 
 _BATCH = 128
-_EPOCHS, _MIN_STEPS, _MAX_STEPS = 15, 300, 10_000
+_EPOCHS, _MAX_EXAMPLES = 15, 512_000
+_MIN_STEPS, _MAX_STEPS = 300, 1000
 _RATE, _DECAY, _DROPOUT = 2e-3, 0.05, 0.2
 _MAX_VIEWS = 4  # pooled for one training example
 _FOLDS = 5
@@ -72,33 +76,22 @@ def _fit(
     metric: CenterLoss,
 ) -> Embedding:
     features, (names, label) = features_of(objects), class_labels(objects)
-    index, rng = object_index(objects), np.random.default_rng(seed)
-    order, count = np.argsort(index, kind="stable"), np.bincount(index)
-    first = np.cumsum(count) - count
-    steps = int(np.clip(_EPOCHS * len(objects) // _BATCH, _MIN_STEPS, _MAX_STEPS))
+    index = object_index(objects)
+    label = label[np.unique(index, return_index=True)[1]]  # by object
+    examples = int(np.clip(_EPOCHS * len(objects), _MIN_STEPS * _BATCH, _MAX_EXAMPLES))
+    steps = min(examples // _BATCH, _MAX_STEPS)  # beyond which the batches grow instead
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         head = EmbeddingHead(features.shape[1], dimensions, len(names))
-        optimizer = torch.optim.AdamW(head.parameters(), _RATE, weight_decay=_DECAY)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for _ in range(steps):
-            chosen = rng.integers(len(count), size=(_BATCH, 1))
-            views = order[
-                first[chosen]
-                + rng.integers(count[chosen], size=(_BATCH, rng.integers(_MAX_VIEWS) + 1))
-            ]
-            inputs = torch.from_numpy(normalised(features[views].max(1)))
-            inputs = torch.nn.functional.dropout(inputs, _DROPOUT)
-            optimizer.zero_grad()
-            head.loss(
-                inputs, torch.from_numpy(label[views[:, 0]]), weight, margin, metric
-            ).backward()
-            optimizer.step()
-            schedule.step()
+    descent = Descent(head.parameters(), steps, _RATE, _DECAY)
+    draw = partial(_batch, features, Views(index), label, examples // steps)
+    batches = map_ahead(draw, np.random.default_rng(seed).spawn(steps))
+    for inputs, labels in progress(batches, "Fitting", total=steps, unit="step"):
+        descent.step(head.loss(inputs, labels, weight, margin, metric))
     # For distances, a class's mean is a better centre than the loss's, which only has to separate.
     with torch.no_grad():
         embedded = head(torch.from_numpy(normalised(pooled(features, index)))).numpy()
-    centers = [embedded[rows].mean(0).tolist() for rows in groups(label[order[first]], len(names))]
+    centers = [embedded[rows].mean(0).tolist() for rows in groups(label, len(names))]
     return Embedding(
         model=objects.metadata.applied.get("features", ""),
         classes=names,
@@ -106,6 +99,17 @@ def _fit(
         bias=head.project.bias.tolist(),
         centers=centers,
     )
+
+
+def _batch(
+    features: np.ndarray, views: Views, label: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random objects, each pooled over a few of its views and with dropout, and their labels."""
+    chosen = rng.integers(len(label), size=size)
+    count = 1 if len(label) == len(features) else int(rng.integers(_MAX_VIEWS)) + 1
+    inputs = normalised(features[views.draw(np.tile(chosen, (count, 1)), rng)].max(0))
+    inputs *= (rng.random(inputs.shape, np.float32) > _DROPOUT) / np.float32(1 - _DROPOUT)
+    return torch.from_numpy(inputs), torch.from_numpy(label[chosen])
 
 
 def audit_labels(objects: Predictions, seed: int = 0) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import logging
 import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,12 +17,15 @@ from probdet.data.sources import locate_predictions
 from probdet.errors import InputError
 from probdet.files import PathLike, atomic_path
 from probdet.progress import progress
+from probdet.threads import map_ahead
 from probdet.visualization.regions import COLOURS, corner_ellipses, shown_region
 
 logger = logging.getLogger(__name__)
 
 _MIN_SIDE = 512  # smaller images are enlarged, so that a sigma of a pixel shows
 _CLASS_COLOURS = (*COLOURS[1:3], *COLOURS[4:7], COLOURS[3])  # those light enough for black text
+
+_font = cache(ImageFont.load_default)
 
 
 def draw(
@@ -42,7 +47,7 @@ def draw(
     scale = (side or max(_MIN_SIDE, size.max())) / size.max()
     picture = picture.resize(tuple((size * scale).round().clip(min=1).astype(int)), box=window)
     pen, width = ImageDraw.Draw(picture, "RGBA"), max(2, round(max(picture.size) / 400))
-    font = ImageFont.load_default(6 * width + 1)
+    font = _font(6 * width + 1)
 
     def place(points: np.ndarray) -> list[float]:
         return ((points.reshape(-1, 2) - window[:2]) * scale).clip(-1e5, 1e5).ravel().tolist()
@@ -98,26 +103,32 @@ def draw_all(
     """Write a JPEG for each image. Returns the numbers written and skipped."""
     predictions, source, image = locate_predictions(read_predictions(predictions), gt, images)
     shown = predictions.score >= score_threshold
-    predictions, out, rows = (
-        predictions[shown],
-        Path(out),
-        groups(image[shown], len(source))[:limit],
-    )
-    skipped, taken = 0, set[str]()
-    for own, name in zip(
-        progress(rows, "Drawing", unit="image"), source.images.file_name, strict=False
-    ):
-        # File names come from a file, and must not lead out of the folder.
-        stem = "_".join(part for part in PurePosixPath(name).parts if part not in ("/", ".."))
-        stem = stem.removesuffix(".jpg")
-        stem += f"_{len(taken)}" * (stem in taken)
-        taken.add(stem)
+    predictions, rows = predictions[shown], groups(image[shown], len(source))[:limit]
+    names = source.images.file_name[: len(rows)]
+
+    def write(job: tuple[str, str, np.ndarray]) -> bool:
+        name, stem, own = job
         try:
             picture = draw(source.folder / name, predictions[own])
         except InputError as error:
             logger.warning("Skipped: %s", error)
-            skipped += 1
-            continue
-        with atomic_path(out / f"{stem}.drawn.jpg") as temporary:
+            return False
+        with atomic_path(Path(out) / f"{stem}.drawn.jpg") as temporary:
             picture.save(temporary, quality=92, subsampling=0)
-    return len(rows) - skipped, skipped
+        return True
+
+    results = map_ahead(write, zip(names, _stems(names), rows, strict=True))
+    written = sum(progress(results, "Drawing", total=len(rows), unit="image"))
+    return written, len(rows) - written
+
+
+def _stems(names: Iterable[str]) -> Iterator[str]:
+    """Distinct, and without folders: the names come from a file, and must not lead elsewhere."""
+    taken = set[str]()
+    for name in names:
+        stem = "_".join(part for part in PurePosixPath(name).parts if part not in ("/", ".."))
+        stem = stem.removesuffix(".jpg")
+        while stem in taken:
+            stem += f"_{len(taken)}"
+        taken.add(stem)
+        yield stem

@@ -4,9 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import ticker
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from probdet import gaussian
@@ -18,6 +15,7 @@ from probdet.evaluation.scores import residuals
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS
 from probdet.files import PathLike, atomic_path
+from probdet.visualization.plot_style import finished, line_style, new_plot, plain_ticks, relabelled
 from probdet.visualization.regions import COLOURS
 
 if TYPE_CHECKING:
@@ -25,8 +23,9 @@ if TYPE_CHECKING:
 
 Reports = Report | Mapping[str, Report]
 
-_MARKERS = "os^Dv<>P"
 _BINS = 12
+_UNITS = {"reg_energy": "px", "coverage_90": "share"}
+_UNITS |= dict.fromkeys(("cls_nll", "reg_nll", "reg_entropy"), "nats")
 
 
 def save(figure: Figure, path: PathLike) -> None:
@@ -34,44 +33,9 @@ def save(figure: Figure, path: PathLike) -> None:
         figure.savefig(temporary, dpi=150)
 
 
-def _plot(
-    title: str, x: str, y: str, figure: Figure | None = None, place: Any = (1, 1, 1)
-) -> tuple[Figure, Axes]:
-    figure = figure or Figure((4.8, 3.7), layout="constrained")
-    axes = figure.add_subplot(*place, title=title, xlabel=x, ylabel=y)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.2)
-    return figure, axes
-
-
-def _style(index: int, name: str) -> dict[str, Any]:
-    """A marker as well as a colour. Dollar signs in a name are not mathematics."""
-    label = " " + name.replace("$", r"\$") if name else None
-    return {
-        "color": COLOURS[index % 8],
-        "marker": _MARKERS[index % 8],
-        "markersize": 4,
-        "label": label,
-    }
-
-
-def _also(style: dict[str, Any], label: str, **changes: Any) -> dict[str, Any]:
-    return style | {"label": f"{style['label'] or ''} {label}", **changes}
-
-
 def _each(reports: Reports) -> Iterator[tuple[Report, dict[str, Any]]]:
     named = {"": reports} if isinstance(reports, Report) else reports
-    return ((report, _style(index, name)) for index, (name, report) in enumerate(named.items()))
-
-
-def _finish(figure: Figure, axes: Axes, ideal: tuple[float, float] | None = None) -> Figure:
-    if not axes.has_data():
-        axes.text(0.5, 0.5, "nothing to plot", ha="center", transform=axes.transAxes)
-    elif ideal:
-        axes.plot(ideal, ideal, "--", color="grey", linewidth=1, label=" ideal", zorder=1)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize="small")
-    return figure
+    return ((report, line_style(index, name)) for index, (name, report) in enumerate(named.items()))
 
 
 def _binned(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -83,19 +47,19 @@ def _binned(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]
 
 def class_reliability(reports: Reports) -> Figure:
     """Whether kept detections are right as often as their scores say."""
-    figure, axes = _plot("Class reliability", "score (probability)", "share that is correct")
+    figure, axes = new_plot("Class reliability", "score (probability)", "share that is correct")
     for report, style in _each(reports):
         found = findings(report)
         score = report.details.kept.score[found["detection"]]
         correct = (found["partition"] == "true_positive") & ~found["wrong_class"]
         if len(counted := score[found["partition"] != "ignored"]):
             axes.plot(*equal_mass_bins(np.sort(counted), score[correct])[1:], **style)
-    return _finish(figure, axes, (0, 1))
+    return finished(figure, axes, (0, 1))
 
 
 def box_reliability(reports: Reports) -> Figure:
     """How many true boxes the 4-D regions hold: the Gaussian's own, and any calibrated ones."""
-    figure, axes = _plot(
+    figure, axes = new_plot(
         "Box reliability", "stated share of a region", "share of true boxes inside"
     )
     radius = np.linspace(0, 4.5, 46)
@@ -105,17 +69,17 @@ def box_reliability(reports: Reports) -> Figure:
             continue
         distance = np.sort(report.details.scores["mahalanobis"][report.details.on_object])
         inside = distance.searchsorted(radius, "right") / len(distance)
-        axes.plot(stated, inside, markevery=4, **_also(style, "Gaussian radii"))
+        axes.plot(stated, inside, markevery=4, **relabelled(style, "Gaussian radii"))
         if report.regions_calibrated:
             held = distance.searchsorted(report.region_radii, "right") / len(distance)
-            stars = _also(style, "calibrated radii", marker="*", markersize=12)
+            stars = relabelled(style, "calibrated radii", marker="*", markersize=12)
             axes.plot(gaussian.REGION_LEVELS, held, linestyle="", **stars)
-    return _finish(figure, axes, (0, 1))
+    return finished(figure, axes, (0, 1))
 
 
 def entropy_by_partition(reports: Reports) -> Figure:
     """Quartiles, with whiskers at 5% and 95%. Worse detections should be less sure."""
-    figure, axes = _plot("Entropy by partition", "", "box entropy (nats)")
+    figure, axes = new_plot("Entropy by partition", "", "box entropy (nats)")
     styled = list(_each(reports))
     for index, (report, style) in enumerate(styled):
         found = findings(report)
@@ -129,12 +93,14 @@ def entropy_by_partition(reports: Reports) -> Figure:
                 style["label"] = None
     axes.set_xticks(range(len(PARTITIONS)), [name.replace("_", "\n") for name in PARTITIONS])
     axes.set_xlim(-0.5, len(PARTITIONS) - 0.5)
-    return _finish(figure, axes)
+    return finished(figure, axes)
 
 
 def entropy_against_iou(reports: Reports) -> Figure:
     """The median and quartiles."""
-    figure, axes = _plot("Entropy against IoU", "IoU with the nearest object", "box entropy (nats)")
+    figure, axes = new_plot(
+        "Entropy against IoU", "IoU with the nearest object", "box entropy (nats)"
+    )
     for report, style in _each(reports):
         found = findings(report)
         rows = found["object"] >= 0
@@ -143,12 +109,12 @@ def entropy_against_iou(reports: Reports) -> Figure:
             low, median, high = np.array([np.quantile(y, [0.25, 0.5, 0.75]) for _, y in bins]).T
             axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
             axes.plot(x, median, **style)
-    return _finish(figure, axes)
+    return finished(figure, axes)
 
 
 def error_against_sigma(reports: Reports) -> Figure:
     """For a Gaussian, the 68% point of the absolute error equals sigma."""
-    figure, axes = _plot(
+    figure, axes = new_plot(
         "Error against sigma", "predicted sigma of an edge (px)", "error that 68% stay within (px)"
     )
     for report, style in _each(reports):
@@ -160,49 +126,39 @@ def error_against_sigma(reports: Reports) -> Figure:
             axes.loglog(
                 [np.median(x) for x, _ in bins], [np.quantile(y, 0.6827) for _, y in bins], **style
             )
-            _plain_ticks(axes.xaxis, axes.yaxis)
-    return _finish(figure, axes, axes.get_xlim())
-
-
-def _plain_ticks(*axes: Axis) -> None:
-    for axis in axes:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-        axis.set_minor_formatter(ticker.NullFormatter())
+            plain_ticks(axes.xaxis, axes.yaxis)
+    return finished(figure, axes, axes.get_xlim())
 
 
 def severity_curves(sweep: Sweep) -> Figure:
     figure = Figure((10, 5), layout="constrained")
     for index, (name, values) in enumerate(sweep.curves().items(), 1):
-        unit = {"reg_energy": "px", "coverage_90": "share"}.get(
-            name, "nats" if "nll" in name or "entropy" in name else "0 to 1"
-        )
-        _, axes = _plot(
+        unit = _UNITS.get(name, "0 to 1")
+        _, axes = new_plot(
             LABELS.get(name, name), "severity (0 is clean)", unit, figure, (2, 4, index)
         )
-        axes.plot(list(sweep.reports), np.array(values, float), **_style(0, ""))
+        axes.plot(list(sweep.reports), np.array(values, float), **line_style(0, ""))
         axes.set_xticks(list(sweep.reports))
     return figure
 
 
 def risk_coverage(report: "RiskReport") -> Figure:
-    figure, axes = _plot(
+    figure, axes = new_plot(
         "Risk against coverage", "share of detections accepted", "share of those that is wrong"
     )
     for index, name in enumerate(name for name in report.orders if name != "difference"):
-        value, low, high = np.array(
-            [list(point.values()) for point in report.orders[name]["risk"]]
-        ).T
+        points = report.orders[name]["risk"]
+        value, low, high = np.array([list(point.values()) for point in points]).T
         axes.fill_between(
             report.coverages, low, high, color=COLOURS[index], alpha=0.15, linewidth=0
         )
-        axes.plot(report.coverages, value, markevery=5, **_style(index, f"by {name}"))
-    return _finish(figure, axes)
+        axes.plot(report.coverages, value, markevery=5, **line_style(index, f"by {name}"))
+    return finished(figure, axes)
 
 
 def loss_penalties() -> Figure:
     """Each loss's expected value against sigma, above its minimum, for errors from N(0, I)."""
-    figure, axes = _plot(
+    figure, axes = new_plot(
         "The price of a wrong sigma",
         "predicted sigma / true sigma",
         "extra loss, against that at twice the sigma",
@@ -214,18 +170,16 @@ def loss_penalties() -> Figure:
         mean = np.array([loss(errors, ratio * np.eye(4)).mean() for ratio in ratios])
         extra = mean - mean.min()
         axes.semilogx(
-            ratios, extra / np.interp(2, ratios, extra), markevery=4, **_style(index, name)
+            ratios, extra / np.interp(2, ratios, extra), markevery=4, **line_style(index, name)
         )
     axes.set_ylim(0, 10)
-    _plain_ticks(axes.xaxis)
-    return _finish(figure, axes)
+    plain_ticks(axes.xaxis)
+    return finished(figure, axes)
 
 
 _PENALTIES = {
     "energy score": lambda r, factor: gaussian.LOSSES["energy"](r, factor, 0 * r),
     "NLL": gaussian.negative_log_likelihood,
     # Without the training loss's divisor, which only scales the gradient.
-    "moment matching": lambda r, factor: ((factor**2 - r[:, :, None] * r[:, None]) ** 2).sum(
-        (1, 2)
-    ),
+    "moment matching": lambda r, s: ((s**2 - r[:, :, None] * r[:, None]) ** 2).sum((1, 2)),
 }

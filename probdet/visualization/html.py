@@ -36,11 +36,9 @@ def write_html(
         reports, sentences, notes = result.reports, summary.of_comparison(result), result.notes[1:]
         page["tables"].append(("Side by side", result.rows(), result.notes[0]))
     elif isinstance(result, Sweep):
-        reports, sentences, notes = (
-            {"": result.reports[0]},
-            summary.of_sweep(result),
-            result.reports[0].notes,
-        )
+        reports = {"": result.reports[0]}
+        sentences = summary.of_sweep(result)
+        notes = result.reports[0].notes
         page["tables"].append(("Under corruption", result.rows(), result.caption))
         page["severity"] = _plot(figures.severity_curves(result))
     else:
@@ -53,9 +51,8 @@ def write_html(
             (f"{owner}Partitions", partition_rows(report.to_dict()), PARTITION_CAPTION)
         )
         for title, section in report.further.items():
-            page["tables"].append(
-                (owner + title, ([LABELS.get(k, k) for k in section], [section.values()]), "")
-            )
+            header = [LABELS.get(key, key) for key in section]
+            page["tables"].append((owner + title, (header, [section.values()]), ""))
         page["classes"].append((f"{owner}Classes", _class_rows(report)))
         gt = report.details.kept.gt
         cases = worst_cases(report, image_folder(gt.images, gt.source, images)) if images else {}
@@ -81,19 +78,12 @@ def write_html(
 def _class_rows(report: Report) -> tuple[list[str], list[list[Any]]]:
     header = ["Class", "objects", "AP", "true positives", "false positives", "missed"]
     scores = ("cls_nll", "reg_energy", "reg_entropy", "sigma")
-    rows = [
-        [
-            c["name"],
-            c["objects"],
-            c["AP"],
-            c["true_positive"]["count"],
-            c["false_positive"]["count"],
-            c["missed"],
-        ]
-        + [c["true_positive"][score] for score in scores]
-        for c in sorted(report.per_class, key=lambda c: -c["objects"])
-        if c["objects"] or c["false_positive"]["count"]
-    ]
+    rows = []
+    for own in sorted(report.per_class, key=lambda own: -own["objects"]):
+        true, false = own["true_positive"], own["false_positive"]["count"]
+        if own["objects"] or false:
+            counts = [own["objects"], own["AP"], true["count"], false, own["missed"]]
+            rows.append([own["name"], *counts, *(true[score] for score in scores)])
     return header + [f"TP {LABELS[score]}" for score in scores], rows
 
 

@@ -28,7 +28,5 @@ def corner_ellipses(mean: np.ndarray, covariance: np.ndarray, radius: float) -> 
     variances, axes = np.linalg.eigh(blocks)
     angle = np.linspace(0, 2 * np.pi, _POINTS, endpoint=False)
     circle = radius * np.stack([np.cos(angle), np.sin(angle)], 1)
-    return (
-        mean.reshape(-1, 2, 1, 2)
-        + (circle * np.sqrt(variances.clip(min=0))[..., None, :]) @ axes.mT
-    )
+    stretched = circle * np.sqrt(variances.clip(min=0))[..., None, :]
+    return mean.reshape(-1, 2, 1, 2) + stretched @ axes.mT

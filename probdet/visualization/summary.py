@@ -43,9 +43,8 @@ def _on_scores(report: Report) -> Iterator[str]:
     if (counted := found["partition"] != "ignored").any():
         stated = report.details.kept.score[found["detection"][counted]].mean()
         right = np.mean(((found["partition"] == "true_positive") & ~found["wrong_class"])[counted])
-        verdict = ("about right on average", "overconfident", "underconfident")[
-            _side(stated - right)
-        ]
+        verdicts = {0: "about right on average", 1: "overconfident", -1: "underconfident"}
+        verdict = verdicts[_side(stated - right)]
         yield f"Their scores average {stated:.0%}, and {right:.0%} are correct: {verdict}."
 
 
@@ -54,13 +53,10 @@ def _on_regions(report: Report) -> Iterator[str]:
     if half is None or most is None:
         return
     centre, tails = _side(0.5 - half), _side(0.9 - most)
-    verdict = {
-        (0, 0): "about right",
-        (1, 1): "overconfident",
-        (-1, -1): "wider than need be",
-    }.get(
-        (centre, tails), "overconfident in the tails" if tails == 1 else "not quite the right shape"
-    )
+    if centre == tails:
+        verdict = {0: "about right", 1: "overconfident", -1: "wider than need be"}[tails]
+    else:
+        verdict = "overconfident in the tails" if tails == 1 else "not quite the right shape"
     kind = "calibrated" if report.regions_calibrated else "Gaussian"
     advice = "" if report.regions_calibrated or not tails else " “probdet calibrate” can mend that."
     yield (

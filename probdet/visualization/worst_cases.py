@@ -53,18 +53,9 @@ def _crop(report: Report, folder: Path, case: dict) -> tuple[Image.Image, str]:
 
     radii = tuple(report.region_radii) if report.regions_calibrated else None
     metadata = Metadata(gt.classes, radii=radii)  # type: ignore[arg-type]
-    shown = Predictions(
-        one.image,
-        gt.classes.id_column[one.label],
-        one.score,
-        one.mean,
-        one.covariance,
-        metadata=metadata,
-    )
+    category = gt.classes.id_column[one.label]
+    shown = Predictions(one.image, category, one.score, one.mean, one.covariance, metadata=metadata)
     picture = draw(pixels, shown, true, (*corner, *np.minimum(corner + extent, size)), _SIDE)
-    truth = (
-        f"{gt.classes.names[gt.label[case['object']]]}, IoU {case['iou']:.2f}"
-        if len(true)
-        else "no object"
-    )
-    return picture, f"{name}: {truth}"
+    if not len(true):
+        return picture, f"{name}: no object"
+    return picture, f"{name}: {gt.classes.names[gt.label[case['object']]]}, IoU {case['iou']:.2f}"

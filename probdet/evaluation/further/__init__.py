@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from probdet.data import Aligned
-from probdet.errors import InputError, first_few
+from probdet.errors import check_choice
 
 # Each metric's module, and whether it needs class vectors and covariances.
 METRICS = {
@@ -14,24 +14,15 @@ METRICS = {
     "pdq": ("pdq", True),
     "pmb_nll": ("pmb_nll", True),
 }
-_ALIASES = {
-    "laece0": "laece",
-    "laace0": "laece",
-    "laace": "laece",
-    "dece": "laece",
-    "d_ece": "laece",
-}
+_ALIASES = dict.fromkeys(("laece0", "laace0", "laace", "dece", "d_ece"), "laece")
 
 
 def chosen(names: Sequence[str]) -> list[str]:
-    given = [
-        name.lower().replace("-", "_") for name in ([names] if isinstance(names, str) else names)
-    ]
+    given = [names] if isinstance(names, str) else names
+    given = [name.lower().replace("-", "_") for name in given]
     given = [_ALIASES.get(name, name) for name in given]
-    if unknown := [name for name in given if name not in (*METRICS, "all")]:
-        raise InputError(
-            f"There is no metric {unknown[0]!r}; choose from {first_few(METRICS)} or all."
-        )
+    for name in given:
+        check_choice("metric", name, (*METRICS, "all"))
     return [name for name in METRICS if name in given or "all" in given]
 
 

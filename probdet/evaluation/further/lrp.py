@@ -16,7 +16,7 @@ TAU = 0.5
 def compute(everything: Aligned, kept: Aligned) -> dict[str, Any]:
     """Over all detections, since each class finds its own best threshold."""
     counts, correct, iou = next(verdicts_at(everything, [TAU]))
-    per_class = np.bincount(objects_to_find(everything.gt).label)
+    per_class = np.bincount(objects_to_find(everything.gt).label).tolist()
     ranked = (rows[counts[rows]] for rows in rank_by_class(everything, everything.row))
     best = [
         _optimum(everything.score[rows], correct[rows], iou[rows], objects)

@@ -29,9 +29,9 @@ def mix(runs: Sequence[Predictions]) -> Predictions:
     mean = share @ pooled.mean
     offset = pooled.mean - mean[cluster]
     epistemic = np.tensordot(share, offset[:, :, None] * offset[:, None, :], 1)
-    aleatoric = (
-        0 * epistemic if pooled.covariance is None else np.tensordot(share, pooled.covariance, 1)
-    )
+    aleatoric = np.zeros_like(epistemic)
+    if pooled.covariance is not None:
+        aleatoric = np.tensordot(share, pooled.covariance, 1)
 
     # A run that missed the object votes for background.
     assert pooled.probs is not None

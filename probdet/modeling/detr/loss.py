@@ -41,9 +41,8 @@ class SetLoss:
         layers = list(zip(logits, boxes, strict=True))[0 if self.detr.DEEP_SUPERVISION else -1 :]
         *earlier, (losses, pairs) = (self._layer(*layer, labels, true, per_box) for layer in layers)
         if earlier:
-            losses["loss_aux"] = torch.stack(
-                [x for terms, _ in earlier for x in terms.values()]
-            ).sum()
+            auxiliary = [term for terms, _ in earlier for term in terms.values()]
+            losses["loss_aux"] = torch.stack(auxiliary).sum()
         return losses, pairs
 
     def _layer(

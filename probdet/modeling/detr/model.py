@@ -15,14 +15,7 @@ from torchvision.ops import MLP, box_convert
 
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import RelativeCoder
-from probdet.modeling.detector import (
-    GaussianDetector,
-    Inputs,
-    Matched,
-    Proposed,
-    Trained,
-    size_tensor,
-)
+from probdet.modeling.detector import GaussianDetector, Inputs
 from probdet.modeling.detr import context
 from probdet.modeling.detr.loss import SetLoss
 from probdet.modeling.detr.transformer import (
@@ -33,6 +26,7 @@ from probdet.modeling.detr.transformer import (
     Memory,
     sine_positions,
 )
+from probdet.modeling.passes import Matched, Proposed, Trained, size_tensor
 from probdet.modeling.precision import full_precision
 
 
@@ -117,10 +111,8 @@ class GaussianDETR(GaussianDetector):
             for mask, (height, width) in zip(inside, images.image_sizes, strict=True):
                 mask[:, :height, :width] = 1
             valid = interpolate(inside, maps.shape[-2:])[:, 0] > 0
-        cells, position = (
-            maps.flatten(2).transpose(1, 2).float(),
-            sine_positions(valid, self.detr.HIDDEN_DIM),
-        )
+        cells = maps.flatten(2).transpose(1, 2).float()
+        position = sine_positions(valid, self.detr.HIDDEN_DIM)
         return self.encoder(cells, position, valid.flatten(1) if padded else None), images
 
     def _decode(self, memory: Memory) -> _Outputs:

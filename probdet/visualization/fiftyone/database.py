@@ -46,12 +46,8 @@ def connect() -> None:
 def _serve(folder: Path) -> int:
     """The port of a server on `folder`: one that another process started, or a new one."""
     note, lock = folder / "port", folder / "mongod.lock"  # a clean stop empties the lock
-    if (
-        note.is_file()
-        and lock.is_file()
-        and lock.stat().st_size
-        and is_listening(int(note.read_text()))
-    ):
+    locked = note.is_file() and lock.is_file() and lock.stat().st_size
+    if locked and is_listening(int(note.read_text())):
         return int(note.read_text())
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if (mongod := shutil.which("mongod", path=search)) is None:
@@ -62,16 +58,8 @@ def _serve(folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     port, log = free_port(), folder / "mongod.log"
     with log.open("w") as output:
-        command = [
-            mongod,
-            "--dbpath",
-            str(folder),
-            "--bind_ip",
-            LOOPBACK,
-            "--port",
-            str(port),
-            "--nounixsocket",
-        ]
+        command = [mongod, "--dbpath", str(folder), "--nounixsocket"]
+        command += ["--bind_ip", LOOPBACK, "--port", str(port)]
         # In its own session, so that Ctrl-C reaches us first and FiftyOne can finish writing.
         server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     atexit.register(_stop, server, os.getpid())

@@ -81,16 +81,8 @@ def _digest(
     predictions: Predictions, source: Source, report: Report | None, threshold: float | None
 ) -> str:
     p = predictions
-    columns = [
-        p.image_id,
-        p.category_id,
-        p.score,
-        p.mean,
-        p.covariance,
-        p.probs,
-        *p.extras.values(),
-    ]
-    columns += [source.images.file_name]
+    columns = [p.image_id, p.category_id, p.score, p.mean, p.covariance, p.probs]
+    columns += [*p.extras.values(), source.images.file_name]
     if report is not None:
         gt = report.details.kept.gt
         columns += [gt.image, gt.label, gt.box, gt.crowd, report.details.matches.partition]

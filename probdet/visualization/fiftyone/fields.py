@@ -74,9 +74,8 @@ def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
 def missed_objects(report: Report, gt: GroundTruth) -> np.ndarray:
     """A mask over `gt`, which has the images that evaluation left out as well."""
     mask = np.zeros(len(gt), bool)
-    mask[np.isin(gt.image, positions(report.details.kept.gt.images.id, gt.images.id))] = (
-        report.details.missed
-    )
+    evaluated = positions(report.details.kept.gt.images.id, gt.images.id)
+    mask[np.isin(gt.image, evaluated)] = report.details.missed
     return mask
 
 

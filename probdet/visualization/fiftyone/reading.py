@@ -122,20 +122,16 @@ def read_predictions(samples: Any, field: str = "predictions") -> Predictions:
     spare = spare or [f"#{i}" if image_id.dtype == object else -1 - i for i in range(len(images))]
     images = images.replace(id=id_array([ids.get(i, other) for i, other in enumerate(spare)]))
     metadata = Metadata.from_dict(stored["metadata"], f"the field {field}")
+    covariance = np.reshape(columns["covariance"], (-1, 4, 4)) if "covariance" in columns else None
+    extras = {k: np.array(v) for k, v in columns.items() if k.startswith("extra_")}
     found = Predictions(
         image_id=image_id,
         category_id=id_array(columns["category_id"]),
         score=np.array(columns["confidence"], float),
         mean=mean,
-        covariance=np.array(columns["covariance"]).reshape(-1, 4, 4)
-        if "covariance" in columns
-        else None,
+        covariance=covariance,
         probs=np.array(columns["probs"], np.float32) if len(image) and "probs" in columns else None,
-        extras={
-            k.removeprefix("extra_"): np.array(v)
-            for k, v in columns.items()
-            if k.startswith("extra_")
-        },
+        extras={name.removeprefix("extra_"): column for name, column in extras.items()},
         metadata=metadata,
         source=f"the field {field}",
     )

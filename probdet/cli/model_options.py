@@ -1,0 +1,85 @@
+"""Options of the commands that run a network."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from probdet.engine.launch import Placement
+    from probdet.inference.predictor import Predictor
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, or detr-r50")
+
+
+def add_corruption(parser: ArgumentParser) -> None:
+    parser.add_argument("--corruption", metavar="KIND", help="only this kind, not all in rotation")
+
+
+def add_predictor(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("running the model")
+    add_device(group)
+    group.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    group.add_argument("--merge", default="nms", help="nms (default), bayes_od or bayes_od_ci")
+    group.add_argument(
+        "--ensemble",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="another member; repeatable",
+    )
+    group.add_argument(
+        "--dropout-runs", type=int, default=0, metavar="N", help="Monte Carlo dropout; 10 is usual"
+    )
+    group.add_argument("--calibration", metavar="F", help="apply this after the model's own")
+    group.add_argument("--raw", action="store_true", help="leave out the model's own calibration")
+    group.add_argument("--certificate", metavar="F", help="mark detections accepted or for review")
+    group.add_argument(
+        "--set",
+        nargs=2,
+        action="extend",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="override the model's config; repeatable",
+    )
+
+
+def predictor(args: Namespace) -> "Predictor":
+    from probdet.inference.predictor import Predictor
+
+    return Predictor.load(
+        [args.model, *args.ensemble],
+        device=args.device,
+        precision=args.precision,
+        merge=args.merge,
+        dropout_runs=args.dropout_runs,
+        options=args.set,
+        raw=args.raw,
+        calibration=args.calibration,
+        certificate=args.certificate,
+    )
+
+
+def add_network(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--network", help="for features: facebook/dinov2-small (default), or timm/resnet18.a1_in1k"
+    )
+    add_device(parser)
+
+
+def add_device(parser: Any) -> None:
+    parser.add_argument("--device", help="cpu or cuda (default: a GPU if there is one)")
+
+
+def add_launch(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("several devices (torchrun works too)")
+    group.add_argument("--num-gpus", type=int, default=1, help="processes on each machine")
+    group.add_argument("--num-machines", type=int, default=1)
+    group.add_argument("--machine-rank", type=int, default=0)
+    group.add_argument("--dist-url", default="auto", help="tcp://HOST:PORT of machine 0")
+
+
+def placement(args: Namespace) -> "Placement":
+    from probdet.engine.launch import Placement
+
+    return Placement(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)

@@ -1,0 +1,53 @@
+"""From checkpoints to networks, and to the name that calibrations know them by."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from detectron2.config import CfgNode
+
+from probdet.calibration import Calibration, Stored
+from probdet.data import Metadata
+from probdet.engine.checkpoint import Checkpoint
+from probdet.engine.config_files import override
+from probdet.engine.weights import build_detector, weights_of
+from probdet.modeling import GaussianDetector
+
+logger = logging.getLogger(__name__)
+
+
+class Member(NamedTuple):
+    model: GaussianDetector
+    cfg: CfgNode
+
+
+def load_member(checkpoint: Checkpoint, device: str | None, options: Sequence[Any]) -> Member:
+    cfg = override(checkpoint.cfg.clone(), options)
+    cfg.MODEL.DEVICE = device or cfg.MODEL.DEVICE
+    model = build_detector(cfg, checkpoint.classes)
+    weights_of(checkpoint).load_into(model)
+    return Member(model, cfg)
+
+
+def identity(
+    checkpoints: list[Checkpoint], merge: str, dropout_runs: int, options: Sequence[Any]
+) -> Metadata:
+    """The models' metadata, under a name that tells this way of running them from any other."""
+    words = ["+".join(sorted(checkpoint.metadata.model for checkpoint in checkpoints))]
+    words += [] if merge == "nms" else [merge]
+    words += [f"dropout={dropout_runs}"] if dropout_runs else []
+    words += [f"{key}={value}" for key, value in zip(options[::2], options[1::2], strict=True)]
+    fitted = [c.metadata for c in checkpoints if c.metadata.fitted_on is not None]
+    return replace((fitted or [checkpoints[0].metadata])[0], model=" ".join(words))
+
+
+def own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
+    """The one that the checkpoint holds, if it is for the way of running that `metadata` names."""
+    if checkpoint.calibration is None:
+        return []
+    calibration = Calibration.from_dict(checkpoint.calibration, checkpoint.source)
+    if calibration.model == metadata.model:
+        return [calibration]
+    logger.warning("The output is not calibrated: the model's calibration is for its own settings.")
+    return []
