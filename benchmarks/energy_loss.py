@@ -1,12 +1,13 @@
-"""The exact energy loss against a 1,000-sample estimate: forward and backward, 1,000 boxes."""
+"""The exact energy loss against a 1,000-sample estimate, forward and backward."""
 
 import torch
 from timing import median_seconds
 
+from probdet.devices import choose_device
 from probdet.gaussian import LOSSES
 from probdet.gaussian.losses import Loss
 
-BOXES = SAMPLES = 1000
+SAMPLES = 1000
 
 
 def sampled_loss(mean: torch.Tensor, factor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -16,22 +17,25 @@ def sampled_loss(mean: torch.Tensor, factor: torch.Tensor, target: torch.Tensor)
     return (x[:-1] - target).norm(dim=-1).mean(0) - (x[:-1] - x[1:]).norm(dim=-1).mean(0) / 2
 
 
+def compare(boxes: int) -> None:
+    mean, target = torch.randn(boxes, 4, requires_grad=True), torch.randn(boxes, 4)
+    factor = (0.3 * torch.randn(boxes, 4, 4).tril(-1) + torch.eye(4)).requires_grad_()
+
+    def step(loss: Loss) -> None:
+        loss(mean, factor, target).sum().backward()
+
+    jobs = {"exact": lambda: step(LOSSES["energy"]), "sampled": lambda: step(sampled_loss)}
+    exact, sampled = median_seconds(jobs, repeats=20).values()
+    times = f"exact {1000 * exact:.1f} ms, sampled {1000 * sampled:.1f} ms"
+    print(f"{boxes} boxes: {times}, {sampled / exact:.1f}x")
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_default_device(choose_device())
     torch.manual_seed(0)
-    mean, target = torch.randn(BOXES, 4, requires_grad=True), torch.randn(BOXES, 4)
-    factor = (0.3 * torch.randn(BOXES, 4, 4).tril(-1) + torch.eye(4)).requires_grad_()
-
-    def steps(loss: Loss) -> None:
-        for _ in range(10):
-            loss(mean, factor, target).sum().backward()
-
-    jobs = {"exact": lambda: steps(LOSSES["energy"]), "sampled": lambda: steps(sampled_loss)}
-    seconds = median_seconds(jobs, repeats=7)
-    for name, value in seconds.items():
-        print(f"{name:8} {100 * value:6.2f} ms")
-    print(f"ratio    {seconds['sampled'] / seconds['exact']:6.1f}")
+    for boxes in (1000, 10_000):
+        compare(boxes)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
-"""A training step with the energy loss against the deterministic one: R50, one 800 px image."""
+"""A training step with the energy loss against the deterministic one: R50, 800 px images.
 
+python benchmarks/training_step.py [IMAGES_PER_STEP]
+"""
+
+import sys
 from functools import partial
 
 import numpy as np
@@ -13,7 +17,7 @@ from workload import make_workload
 from probdet.engine.trainer import Trainer
 
 
-def main() -> None:
+def main(images: int) -> None:
     gt = make_workload(images=1, objects=8, seed=3)[0]
     pixels = np.random.default_rng(0).integers(256, size=(800, 1066, 3), dtype=np.uint8)
     objects = Instances(
@@ -21,7 +25,7 @@ def main() -> None:
     )
     batch = [
         {"image": torch.from_numpy(pixels).permute(2, 0, 1), "instances": objects, "file_name": ""}
-    ]
+    ] * images
     for detector in ("retinanet", "faster_rcnn", "detr"):
         jobs = {}
         for loss in ("none", "energy"):
@@ -30,7 +34,7 @@ def main() -> None:
             )
             jobs[loss] = partial(Trainer(cfg, model).step, batch)
         with EventStorage():
-            seconds = median_seconds(jobs, repeats=50 if torch.cuda.is_available() else 5)
+            seconds = median_seconds(jobs, repeats=30 if torch.cuda.is_available() else 5)
         ratio = seconds["energy"] / seconds["none"]
         print(
             detector, *(f"{name} {value:.3f} s" for name, value in seconds.items()), f"{ratio:.3f}x"
@@ -38,4 +42,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 1)

@@ -7,8 +7,10 @@ from workload import make_workload
 
 import probdet
 from probdet.calibration import Calibration, Certificate, certify, learn_then_test
+from probdet.calibration.ranking import Ranking
 from probdet.calibration.risk import risk_coverage
-from probdet.data import Classes, GroundTruth, Images, Predictions, coco
+from probdet.data import Classes, GroundTruth, Images, Predictions, align, coco
+from probdet.evaluation import bootstrap
 
 
 def miscalibrated(seed, softmax=True):
@@ -196,6 +198,41 @@ def test_what_was_fitted_on_the_same_images_is_not_certified(calibration):
     gt, found = miscalibrated(0)
     certificate = certify(gt, calibration.apply(found), 0.4)
     assert (certificate.order, certificate.intervals.scale) == ("score", "size")
+
+
+def test_other_images_with_the_same_ids_are_not_taken_for_those_fitted_on(calibration):
+    gt, found = miscalibrated(1)
+    found = calibration.apply(found)
+    for folder, reused in (("", True), ("images/", True), ("test-", False)):
+        named = gt.replace(images=gt.images.replace(file_name=folder + gt.images.file_name))
+        assert (certify(named, found, 0.4).order == "score") == reused
+        assert ("flatter it" in str(probdet.evaluate(named, found))) == reused
+    unnamed = gt.replace(images=Images.of(gt.images.id.tolist(), [""] * len(gt.images)))
+    assert certify(unnamed, found, 0.4).order == "score"
+
+
+@pytest.mark.parametrize("images", [40, 3000])  # the larger is resampled in coarser steps
+def test_resampled_risk_equals_counting_repeated_detections(images):
+    gt, found, correct = clustered(images, 0)
+    weights = next(bootstrap.resamples(images, 3))
+    order = np.argsort(-found.score)
+    ours = Ranking(align(gt, found), found.score).resampled(0.9, weights)
+    for column, (area, kept, *curve) in zip(weights.T.astype(int), ours, strict=True):
+        repeats = column[found.image_id[order]]
+        wrong = np.repeat(~correct[order], repeats)
+        risk = wrong.cumsum() / np.arange(1, len(wrong) + 1)
+        ends = repeats.cumsum()[repeats > 0]  # a detection's copies are accepted together
+        assert area == pytest.approx(
+            np.average(risk[ends - 1], weights=repeats[repeats > 0]), abs=1e-4
+        )
+        assert kept == pytest.approx(ends[risk[ends - 1] <= 0.1 + 1e-12].max(), rel=2e-3)
+        assert curve[-1] == pytest.approx(wrong.mean())
+
+
+def test_intervals_of_counts_and_shares_stay_within_their_limits():
+    figures = risk_coverage(*make_workload(300, seed=5), 0.9).orders["score"]
+    assert 0 == figures["kept"]["low"] < figures["kept"]["high"]
+    assert all(0 <= point["low"] <= point["high"] <= 1 for point in figures["risk"])
 
 
 def test_from_the_command_line(probdet_cli, tmp_path):

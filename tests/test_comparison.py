@@ -9,7 +9,8 @@ from probdet.data import Images, Predictions, coco
 from probdet.evaluation.resampled_report import ResampledReport
 
 
-def test_a_weighted_resample_equals_evaluating_repeated_images():
+@pytest.mark.parametrize(("columns", "kind"), [(1, "f8"), (200, "f4")])
+def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
     gt, found = make_workload(15, classes=3, detections=25)
     drawn = np.sort(np.random.default_rng(0).integers(15, size=15))
     objects = [
@@ -23,7 +24,7 @@ def test_a_weighted_resample_equals_evaluating_repeated_images():
         image_id=np.arange(15).repeat(25)
     )
     expected = probdet.evaluate(repeated_gt, repeated, score_threshold=0.3)
-    weights = np.bincount(drawn, minlength=15)[:, None].astype(float)
+    weights = np.bincount(drawn, minlength=15)[:, None].repeat(columns, 1).astype(kind)
     ours = ResampledReport(probdet.evaluate(gt, found, score_threshold=0.3))(weights)
     for name, value in (
         expected.matched | {k: expected.ap[k] for k in ("AP", "AP50", "AP75")}

@@ -206,6 +206,7 @@ def test_gathering_roi_align_equals_torchvisions(sampling_ratio):
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_speed_ups_change_no_result(detector, trained, scenes):
     weights = read_weights(str(trained(detector) / "model_final.pth"))
+    weights.origin.MODEL.DEVICE = "cpu"  # a GPU's convolutions round to 10 bits
     model = build_detector(weights.origin, THREE).eval()
     pixels = read_image(scenes["test"].with_name("test_00001.png"))
     weights.load_into(model)

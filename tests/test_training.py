@@ -21,6 +21,7 @@ from probdet.engine.trainer import Trainer
 from probdet.modeling import GaussianDETR
 
 TRAIN_NET = Path(__file__).parents[1] / "tools/train_net.py"
+ON_CPU = "MODEL.DEVICE", "cpu"  # a GPU adds up gradients in no fixed order
 
 
 def assert_same_weights(a, b):
@@ -51,56 +52,33 @@ def test_a_short_run_learns_and_leaves_the_usual_files(detector, least, trained)
 def test_a_resumed_run_ends_with_the_same_weights(
     detector, train_command, probdet_cli, tmp_path, monkeypatch
 ):
-    options = ["SOLVER.CHECKPOINT_PERIOD", 3, "PROBDET.DROPOUT", 0.1, "MODEL.DETR.DROPOUT", 0.1]
-    options += [
-        "INPUT.MIN_SIZE_TRAIN",
-        "(96,128)",
-        "PROBDET.EMBEDDING.DIM",
-        4,
-        "PROBDET.LOGIT_VARIANCE",
-        True,
-    ]
-    probdet_cli(*train_command(detector, tmp_path / "whole", *options, iterations=10))
+    def command(name, *more, flags=()):
+        options = (
+            "SOLVER.CHECKPOINT_PERIOD 3 PROBDET.DROPOUT 0.1 MODEL.DETR.DROPOUT 0.1 "
+            "INPUT.MIN_SIZE_TRAIN (96,128) PROBDET.EMBEDDING.DIM 4 PROBDET.LOGIT_VARIANCE True"
+        )
+        words = *options.split(), *ON_CPU, *more
+        return train_command(detector, tmp_path / name, *words, flags=flags, iterations=10)
 
     def interrupted(self, batch, step=Trainer.step):
         if self.iteration == 4:
             raise KeyboardInterrupt
         step(self, batch)
 
+    probdet_cli(*command("whole"))
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Trainer,
-            "step",
-            interrupted,
-        )
-        probdet_cli(*train_command(detector, tmp_path / "cut", *options, iterations=10), status=130)
-    assert "earlier run" in probdet_cli(
-        *train_command(detector, tmp_path / "cut", *options), status=2
-    )
-    probdet_cli(
-        *train_command(
-            detector,
-            tmp_path / "cut",
-            *options,
-            "DATALOADER.NUM_WORKERS",
-            1,
-            flags=["--resume"],
-            iterations=10,
-        )
-    )
+        patch.setattr(Trainer, "step", interrupted)
+        probdet_cli(*command("cut"), status=130)
+    assert "earlier run" in probdet_cli(*command("cut"), status=2)
+    probdet_cli(*command("cut", "DATALOADER.NUM_WORKERS", 1, flags=["--resume"]))
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
 def test_a_kill_during_a_checkpoint_leaves_the_one_before(train_command, probdet_cli, tmp_path):
     def command(name):
-        return train_command(
-            "retinanet",
-            tmp_path / name,
-            "SOLVER.CHECKPOINT_PERIOD",
-            2,
-            flags=["--resume"],
-            iterations=6,
-        )
+        options = "SOLVER.CHECKPOINT_PERIOD", 2, *ON_CPU
+        flags = ["--resume"]
+        return train_command("retinanet", tmp_path / name, *options, flags=flags, iterations=6)
 
     script = """
 import os, signal, sys, torch
@@ -113,12 +91,8 @@ def save(contents, file):
 torch.save = save
 main(sys.argv[1:])
 """
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", script, *command("killed")], capture_output=True
-        ).returncode
-        == -9
-    )
+    killed = subprocess.run([sys.executable, "-c", script, *command("killed")], capture_output=True)
+    assert killed.returncode == -9
     assert Checkpoint.load(tmp_path / "killed").trainer["iteration"] == 1
     probdet_cli(*command("killed"))
     probdet_cli(*command("whole"))
@@ -127,17 +101,8 @@ main(sys.argv[1:])
 
 def test_processes_agree_however_they_are_started(train_command, scenes, tmp_path):
     def command(name, *flags, detector="detr"):
-        return train_command(
-            detector,
-            tmp_path / name,
-            "PROBDET.EMBEDDING.DIM",
-            4,
-            "DATASETS.TEST",
-            scenes["test"],
-            "MODEL.DEVICE",
-            "cpu",
-            flags=flags,
-        )[1:]
+        options = "PROBDET.EMBEDDING.DIM", 4, "DATASETS.TEST", scenes["test"], *ON_CPU
+        return train_command(detector, tmp_path / name, *options, flags=flags)[1:]
 
     def start(*words):
         return subprocess.Popen(
@@ -151,16 +116,8 @@ def test_processes_agree_however_they_are_started(train_command, scenes, tmp_pat
 
     assert start(TRAIN_NET, *command("flags", "--num-gpus", 2)).wait(200) == 0
     assert start(TRAIN_NET, *command("other", "--num-gpus", 2, detector="retinanet")).wait(200) == 0
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     assert start(*torchrun, TRAIN_NET, *command("torchrun")).wait(200) == 0
     flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--machine-rank"]
     machines = [start(TRAIN_NET, *command("machines", *flags, rank)) for rank in (0, 1)]
@@ -350,6 +307,8 @@ def test_nothing_that_would_run_code_is_loaded(
         (["DATASETS.TRAIN", "nowhere.json"], "neither a file nor a registered name"),
         (["DATASETS.TRAIN_IMAGES", "nowhere"], "are not in nowhere"),
         (["MODEL.WEIGHTS", "nowhere.pth"], "do not exist"),
+        (["MODEL.DEVICE", "gpu"], "no device 'gpu'"),
+        (["MODEL.DEVICE", "cuda:99"], "no device 'cuda:99'"),
         (["SEED"], "KEY VALUE pairs"),
     ],
 )

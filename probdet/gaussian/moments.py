@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from probdet.gaussian.arrays import Array, constant, diagonal, namespace
+from probdet.gaussian.arrays import Array, constant, namespace
 
 CORNERS_FROM_CENTRE = np.array([[1, 0, -0.5, 0], [0, 1, 0, -0.5], [1, 0, 0.5, 0], [0, 1, 0, 0.5]])
 CORNERS_FROM_XYWH = np.array([[1.0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1]])
@@ -37,7 +37,9 @@ def deltas_to_corners(deltas: Array, covariance: Array, anchors: Array) -> tuple
     """
     xp = namespace(deltas)
     is_size = constant(_IS_SIZE, deltas) > 0
-    growth = xp.exp((deltas + diagonal(covariance) / 2).clip(max=_MAX_LOG_SIZE))
+    # Not by `diagonal`, which fails in ONNX Runtime when there are no boxes.
+    variance = covariance.reshape(*covariance.shape[:-2], 16)[..., ::5]
+    growth = xp.exp((deltas + variance / 2).clip(max=_MAX_LOG_SIZE))
     spread = xp.where(is_size[:, None] & is_size, xp.expm1(covariance), covariance)
 
     size = anchors[..., 2:] - anchors[..., :2]

@@ -83,4 +83,4 @@ class GaussianHead(nn.Module):
                 factor = factor + (shear @ self.placement).view(-1, 4, 4)
             # Rows of unit length make L L' a correlation matrix, so sigma is the marginal one.
             # ONNX Runtime 1.30 gets a negative axis wrong when there are no boxes.
-            return factor * (sigma / factor.norm(dim=factor.dim() - 1))[:, :, None]
+            return factor * (sigma / factor.norm(dim=factor.ndim - 1))[:, :, None]
