@@ -55,7 +55,7 @@ def _spread_scores(model: GaussianDetector, cfg: CfgNode, example: np.ndarray) -
     layer, outputs = dict(model.named_modules())[name], []
     hook = layer.register_forward_hook(lambda _, __, output: outputs.append(output.std().item()))
     layer.bias.zero_()
-    model([{"image": network_input(cfg, example)}])
+    model([{"image": network_input(cfg, example, model.device)}])
     hook.remove()
     layer.weight /= outputs[0]
     if model.activation == "sigmoid":

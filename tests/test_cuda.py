@@ -9,7 +9,9 @@ from conftest import DETECTORS
 
 import probdet
 from probdet.engine.checkpoint import Checkpoint
+from probdet.engine.config_files import load_config
 from probdet.gaussian import LOSSES
+from probdet.inference.preprocessing import network_input
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -24,6 +26,14 @@ def test_losses_and_their_gradients_equal_the_cpus(loss):
         value = LOSSES[loss](mean, factor, target)
         results.append([value, *torch.autograd.grad(value.sum(), (mean, factor))])
     torch.testing.assert_close(*results, check_device=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(37, 50), (300, 200), (1, 400)])
+def test_resizing_equals_pillows_within_one_level(shape):
+    cfg = load_config("demo/retinanet", ["INPUT.FORMAT", "BGR"])
+    pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    on_cpu, on_gpu = (network_input(cfg, pixels, torch.device(d)) for d in ("cpu", "cuda"))
+    assert (on_gpu.cpu() - on_cpu).abs().max() <= 1
 
 
 @pytest.mark.parametrize("detector", DETECTORS)

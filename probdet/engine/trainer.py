@@ -1,6 +1,7 @@
 """One optimisation step, and the state that it takes to go on from there."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from probdet.engine.solver import build_optimizer, clip_gradients
 from probdet.errors import InputError, first_few
 from probdet.modeling import GaussianDetector
 from probdet.modeling.detector import Inputs
+
+# Raised when the scaler skips the first steps to find its range, which is as it should be.
+warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
 
 
 class Trainer:

@@ -18,7 +18,13 @@ from probdet.gaussian.arrays import Array, constant, detach, diagonal, in_float6
 _U, _STEP = np.linspace(-3.3, 3.3, 32, retstep=True)
 _T = np.exp(2 * np.sinh(_U))
 _WEIGHTS = _STEP * np.cosh(_U) / np.sqrt(np.pi * _T)
-_POWERS = (2 * _T) ** np.arange(1, 5)[:, None]  # x, x^2, x^3, x^4 at x = 2t
+_ORDERS = np.arange(1, 5)
+_POWERS = (2 * _T) ** _ORDERS[:, None]  # x, x^2, x^3, x^4 at x = 2t
+_NOISE = 4e-16 * np.stack([_ORDERS, np.ones(4)])
+
+# On flattened matrices, P -> tr(P) I / k - P for k = 1, 2, 3.
+_IDENTITY = np.eye(4).ravel()
+_STEPS = np.outer(_IDENTITY, _IDENTITY) / _ORDERS[:3, None, None] - np.eye(16)
 
 
 def energy_score(mean: Array, covariance: Array, target: Array) -> Array:
@@ -45,7 +51,9 @@ def energy_score(mean: Array, covariance: Array, target: Array) -> Array:
     # The score is homogeneous, so any constant scale gives the same value and gradient.
     size = (detach(residual) ** 2).sum(-1) + diagonal(detach(matrix)).sum(-1)
     scale = xp.sqrt(xp.where(size == 0, 1.0, size))
-    score = _unit_score(residual / scale[..., None], matrix / (scale**2)[..., None, None]) * scale
+    residual, matrix = residual / scale[..., None], matrix / (scale**2)[..., None, None]
+    score = _unit_score(residual.reshape(-1, 4), matrix.reshape(-1, 4, 4))
+    score = score.reshape(scale.shape) * scale
     return score if xp is np or getattr(mean, "dtype", None) == xp.float64 else score.float()
 
 
@@ -53,33 +61,31 @@ def _unit_score(residual: Array, covariance: Array) -> Array:
     """The score where |r|^2 + tr S = 1, which is what the nodes are placed for."""
     xp = namespace(residual)
     determinant, adjugate = _polynomials(residual, covariance)
-    powers = constant(_POWERS, residual)
-    excess = determinant @ powers  # det(I + xS) - 1
+    excess = determinant @ constant(_POWERS / _ORDERS[:, None], residual)  # det(I + xS) - 1
     log_phi_centred = -0.5 * xp.log1p(excess)
-    log_phi = log_phi_centred - adjugate @ (0.5 * powers) / (1 + excess)
-    weights = constant(_WEIGHTS, residual)
+    log_phi = log_phi_centred - adjugate @ constant(_POWERS / 2, residual) / (1 + excess)
     # E|X - X'| / 2 = E|N(0, S)| / sqrt(2), so both terms share one determinant.
-    return xp.expm1(log_phi_centred) @ (weights / math.sqrt(2)) - xp.expm1(log_phi) @ weights
+    spread = xp.expm1(log_phi_centred) @ constant(_WEIGHTS / math.sqrt(2), residual)
+    return spread - xp.expm1(log_phi) @ constant(_WEIGHTS, residual)
 
 
 def _polynomials(r: Array, s: Array) -> tuple[Array, Array]:
-    """Coefficients (..., 4) of x..x^4 in det(I + xS), and of 1..x^3 in r' adj(I + xS) r.
+    """For k = 1..4, (N, 4) each: k times the coefficient of x^k in det(I + xS), and that of
+    x^(k-1) in r' adj(I + xS) r.
 
-    By the Faddeev-LeVerrier recurrence: B_0 = I, e_k = tr(S B_(k-1)) / k, B_k = e_k I - S B_(k-1).
+    By the Faddeev-LeVerrier recurrence, B_0 = I and B_k = tr(S B_(k-1)) I / k - S B_(k-1), they are
+    tr(S B_(k-1)) and r' B_(k-1) r. Few large operations matter here: a GPU waits on each.
     """
-    xp = namespace(r)
-    identity = constant(np.eye(4), r)
-    outer = r[..., :, None] * r[..., None, :]
-    e, q, product = [], [diagonal(outer).sum(-1)], s
-    for k in (1, 2, 3):
-        e.append(diagonal(product).sum(-1) / k)
-        b = e[-1][..., None, None] * identity - product
-        q.append((b * outer).sum((-2, -1)))
-        product = s @ b
-    e.append(diagonal(product).sum(-1) / 4)
-    determinant, adjugate = xp.stack(e, -1), xp.stack(q, -1)
+    xp, flat = namespace(r), s.reshape(-1, 16)
+    steps = constant(_STEPS, r)
+    b = [xp.broadcast_to(constant(_IDENTITY, r), flat.shape), flat @ steps[0]]
+    for step in steps[1:]:
+        b.append((s @ b[-1].reshape(s.shape)).reshape(flat.shape) @ step)
+    outer = (r[:, :, None] * r[:, None, :]).reshape(flat.shape)
+    terms = xp.stack([flat, outer], 1) @ xp.stack(b, 1).mT
 
     # Singular S has coefficients that are only rounding error, which x^4 = 1e48 would magnify.
-    noise = 4e-16 * detach(e[0])[..., None] ** constant(np.arange(4), r)
-    determinant = determinant * (determinant > noise * detach(e[0])[..., None])
-    return determinant, adjugate * (adjugate > noise * detach(q[0])[..., None])
+    first = detach(terms)[:, :, :1]
+    noise = first * first[:, :1] ** constant(_ORDERS - 1, r) * constant(_NOISE, r)
+    terms = terms * (terms > noise)
+    return terms[:, 0], terms[:, 1]

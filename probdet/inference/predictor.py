@@ -136,7 +136,8 @@ class Predictor:
 
     def prepare(self, pixels: np.ndarray) -> Prepared:
         """The part of a call that can run in another thread."""
-        return Prepared([network_input(cfg, pixels) for _, cfg in self.members], *pixels.shape[:2])
+        tensors = [network_input(cfg, pixels, model.device) for model, cfg in self.members]
+        return Prepared(tensors, *pixels.shape[:2])
 
     def run(self, image: Prepared, image_id: Id, file_name: str) -> Predictions:
         runs = [

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from PIL import Image
+from torch.nn.functional import interpolate
 
 
 def input_size(cfg: CfgNode, height: int, width: int) -> tuple[int, int]:
@@ -23,7 +24,11 @@ def to_tensor(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(ordered.copy()).permute(2, 0, 1)
 
 
-def network_input(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
+def network_input(cfg: CfgNode, pixels: np.ndarray, device: torch.device) -> torch.Tensor:
     height, width = input_size(cfg, *pixels.shape[:2])
+    if device.type == "cuda":
+        # Pillow would take nearly as long as the network. The two differ by one level at most.
+        image = to_tensor(cfg, pixels).to(device)[None].float()
+        return interpolate(image, (height, width), mode="bilinear", antialias=True)[0].round()
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return to_tensor(cfg, np.asarray(resized))
