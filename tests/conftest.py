@@ -100,6 +100,20 @@ def trained(train_command, scenes, tmp_path_factory):
     return folder
 
 
+def own_database(folder):
+    return {"FIFTYONE_DATABASE_DIR": str(folder), "FIFTYONE_CONFIG_PATH": str(folder / "none.json")}
+
+
+@pytest.fixture(scope="session")
+def bridge(tmp_path_factory):
+    """The integration, on a database of its own."""
+    os.environ.pop("FIFTYONE_DATABASE_URI", None)
+    os.environ.update(own_database(tmp_path_factory.mktemp("mongo")))
+    from probdet.visualization import fiftyone
+
+    return fiftyone
+
+
 @pytest.fixture
 def page():
     """A page in Chromium. Requests that would leave the machine are stopped and listed."""

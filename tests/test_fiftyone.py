@@ -8,26 +8,13 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from conftest import own_database
 from PIL import Image
 from reference import assert_same_predictions
 from test_open_images import in_open_images_layout
 
 import probdet
 from probdet.data import Metadata, Predictions
-
-
-def own_database(folder):
-    return {"FIFTYONE_DATABASE_DIR": str(folder), "FIFTYONE_CONFIG_PATH": str(folder / "none.json")}
-
-
-@pytest.fixture(scope="module")
-def bridge(tmp_path_factory):
-    """The integration, on a database of its own."""
-    os.environ.pop("FIFTYONE_DATABASE_URI", None)
-    os.environ.update(own_database(tmp_path_factory.mktemp("mongo")))
-    from probdet.visualization import fiftyone
-
-    return fiftyone
 
 
 @pytest.fixture(scope="module")

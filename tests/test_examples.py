@@ -1,0 +1,146 @@
+"""The manual's examples, run as written on generated scenes under the names that they use."""
+
+import contextlib
+import csv
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+
+import probdet
+from probdet.cli import main
+from probdet.data import Classes, Images, Metadata, Predictions, coco
+from probdet.data.coco_classes import COCO_CLASSES
+from probdet.data.scenes import write_scenes
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```|^\| `(probdet .*?)`", re.DOTALL | re.MULTILINE)
+
+# What would take hours, never return or need more than a checkout, and what stands in for it.
+QUICKER = {
+    r"make \w+ .*": "",
+    r"python tools/train_net.py": "probdet train",
+    r"coco/retinanet_r50_energy( --num-gpus 8)?": "demo/retinanet SOLVER.MAX_ITER 2",
+    r"output/run \\\n": "output/new \\\n",
+    r"configs/coco/detr_r50_energy.yaml": "demo/retinanet MODEL.WEIGHTS plain.pth",
+    r"bccd/retinanet": "demo/retinanet SOLVER.MAX_ITER 150 SOLVER.IMS_PER_BATCH 4",
+    r"probdet inspect": "probdet inspect --no-app",
+}
+SPLITS = {"train": 12, "fit": 12, "val": 30, "held_out": 300, "test": 10}
+
+
+def run(*words):
+    assert main(list(map(str, words))) == 0, words
+
+
+@pytest.fixture(scope="module")
+def workspace(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workspace")
+    shutil.copytree(trained("retinanet"), folder / "output/run")
+    with contextlib.chdir(folder):
+        for seed, (name, count) in enumerate(SPLITS.items(), 10):
+            write_scenes(Path(name), count, seed).rename(f"{name}.json")
+            shutil.copytree(name, "images", dirs_exist_ok=True)
+            shutil.rmtree(name)
+            run("predict", "output/run", f"{name}.json", "--out", f"{name}.parquet")
+        Image.open("images/test_00000.png").save("photo.jpg")
+        found = probdet.read_predictions("test.parquet")
+        probdet.write_predictions(found[::2], "baseline.parquet")
+        probdet.write_predictions(found, "predictions.parquet")
+        for name in ("results.json", "coco_instances_results.json"):
+            probdet.write_predictions(found.replace(extras={}), name)
+            records = json.loads(Path(name).read_text())
+            del records[0]["probdet"]
+            Path(name).write_text(json.dumps(records))
+        shutil.copy("test.json", "annotations.json")
+        write_plain_weights()
+        write_views()
+        write_open_images(found)
+        write_voc(probdet.read_ground_truth("held_out.json"))
+    return folder
+
+
+def write_plain_weights():
+    state = torch.load("output/run/model_final.pth")["model"]
+    torch.save({k: v for k, v in state.items() if "gaussian" not in k}, "plain.pth")
+
+
+def write_views():
+    """Each object from two poses; the pictures are the same."""
+    for source, name in (("train.json", "train_views.csv"), ("test.json", "views.csv")):
+        gt = probdet.read_ground_truth(source)
+        with Path(name).open("w", newline="") as file:
+            file.write("object_id,image,x1,y1,x2,y2,polar,azimuth,label\n")
+            table = csv.writer(file)
+            for row in range(len(gt)):
+                image, label = gt.images.file_name[gt.image[row]], gt.classes.names[gt.label[row]]
+                for azimuth in (90 * (row % 4), 90 * (row % 4) + 45):
+                    table.writerow([row, image, *gt.box[row], 90, azimuth, label])
+
+
+def write_open_images(found):
+    """Two images, one with a class of COCO's; and a COCO model's detections on them and on COCO."""
+    rows = "ImageID,LabelName,XMin,XMax,YMin,YMax", "a,Cat,0.1,0.5,0.1,0.5", "b,Hat,0,1,0,1"
+    Path("validation-annotations-bbox.csv").write_text("\n".join(rows))
+    for name, image in (("shifted", "a"), ("ood", "b")):
+        seen = Images.of([image], [f"{image}.jpg"], [100], [100])
+        columns = seen.id, found.category_id[:1] * 0 + 17, found.score[:1], found.mean[:1]
+        cat = Predictions(*columns, metadata=Metadata(COCO_CLASSES, images=seen))
+        probdet.write_predictions(cat, f"{name}.parquet")
+    classes = Classes((1, 2, 3), ("cat", "dog", "bird"))
+    coco.write(probdet.read_ground_truth("test.json").replace(classes=classes), "coco_val.json")
+    probdet.write_predictions(found.with_metadata(classes=classes), "coco_val.parquet")
+
+
+def write_voc(gt):
+    for folder in ("Annotations", "JPEGImages", "ImageSets/Main"):
+        Path("BCCD", folder).mkdir(parents=True)
+    stems = [f"BloodImage_{index:05}" for index in range(len(gt.images))]
+    for index, (stem, name) in enumerate(zip(stems, gt.images.file_name, strict=True)):
+        Image.open(f"images/{name}").save(f"BCCD/JPEGImages/{stem}.jpg", quality=95)
+        own = gt[gt.image == index]
+        objects = (
+            f"<object><name>{gt.classes.names[label]}</name><bndbox><xmin>{x1}</xmin>"
+            f"<ymin>{y1}</ymin><xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
+            for label, (x1, y1, x2, y2) in zip(own.label, own.box, strict=True)
+        )
+        xml = f"<annotation>{''.join(objects)}</annotation>"
+        Path(f"BCCD/Annotations/{stem}.xml").write_text(xml)
+    for name, part in (("test", stems[:10]), ("train", stems[10:150]), ("val", stems[150:])):
+        Path(f"BCCD/ImageSets/Main/{name}.txt").write_text("\n".join(part) + "\n")
+
+
+def run_shell(script, monkeypatch):
+    for pattern, replacement in QUICKER.items():
+        script = re.sub(pattern, replacement, script)
+    for line in filter(None, script.replace("\\\n", " ").splitlines()):
+        if line.startswith("probdet "):
+            run(*shlex.split(os.path.expandvars(line))[1:])
+        elif re.match(r"\w+=", line):
+            monkeypatch.setenv(*line.split("=", 1))
+        else:
+            subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
+)
+def test_a_pages_examples_run(page, workspace, bridge, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
+    if "fo.load_dataset" in page.read_text():
+        dataset = bridge.load("baseline.parquet", "test.json", name="mine")
+        dataset.limit(5).tag_samples("night")
+    for language, block, in_table in EXAMPLE.findall(page.read_text()):
+        if language == "python":
+            exec(block, {"camera": SimpleNamespace(look_from=lambda pose: "photo.jpg")})
+        else:
+            run_shell(block or in_table, monkeypatch)
