@@ -52,15 +52,8 @@ def train_on_bccd(data: Path, out: Path, detector: str, loss: str) -> None:
         "DATASETS.TEST": [str(splits / "val.txt"), str(splits / "test.txt")],
         "OUTPUT_DIR": folder,
     }
-    command = [
-        sys.executable,
-        "-m",
-        "probdet",
-        "train",
-        "--config-file",
-        f"bccd/{detector}",
-        "--resume",
-    ]
+    command = [sys.executable, "-m", "probdet", "train"]
+    command += ["--config-file", f"bccd/{detector}", "--resume"]
     command += [str(word) for pair in options.items() for word in pair]
     start = time.perf_counter()
     one_core = os.environ | {"OMP_NUM_THREADS": "1"}

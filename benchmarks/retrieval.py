@@ -113,16 +113,12 @@ def main() -> None:
         "COCO detections": list(coco_splits(args.data, args.out, args.network, args.validate)),
         "ETH-80": list(eth80_splits(views, args.validate)),
     }
-    rows = [
-        [
-            name,
-            *(
-                summary([score(*split, seed, options) for seed, split in enumerate(splits)])
-                for splits in sets.values()
-            ),
-        ]
-        for name, options in METHODS.items()
-    ]
+    rows = []
+    for name, options in METHODS.items():
+        runs = (
+            [score(*split, seed, options) for seed, split in enumerate(s)] for s in sets.values()
+        )
+        rows.append([name, *map(summary, runs)])
     print(table(["mAP, mean and sd of 5 seeds", *sets], rows, markdown=True))
 
     train, test = sets["COCO detections"][0]

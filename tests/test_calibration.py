@@ -209,6 +209,8 @@ def test_other_images_with_the_same_ids_are_not_taken_for_those_fitted_on(calibr
         assert ("flatter it" in str(probdet.evaluate(named, found))) == reused
     unnamed = gt.replace(images=Images.of(gt.images.id.tolist(), [""] * len(gt.images)))
     assert certify(unnamed, found, 0.4).order == "score"
+    twice = Calibration.fit(named, found).apply(found)
+    assert certify(gt, twice, 0.4).order == certify(named, twice, 0.4).order == "score"
 
 
 @pytest.mark.parametrize("images", [40, 3000])  # the larger is resampled in coarser steps

@@ -38,14 +38,8 @@ def test_only_real_differences_are_marked(tmp_path, probdet_cli):
     files = [tmp_path / "honest.parquet", tmp_path / "a|b.json"]
     probdet.write_predictions(found, files[0])
     probdet.write_predictions(found.replace(covariance=found.covariance / 25), files[1])
-    outputs = [
-        "--json",
-        tmp_path / "c.json",
-        "--markdown",
-        tmp_path / "c.md",
-        "--html",
-        tmp_path / "c.html",
-    ]
+    outputs = ["--json", tmp_path / "c.json", "--html", tmp_path / "c.html"]
+    outputs += ["--markdown", tmp_path / "c.md"]
     printed = probdet_cli("compare", tmp_path / "gt.json", *files, "--resamples", 200, *outputs)
 
     metrics = json.loads((tmp_path / "c.json").read_text())["metrics"]

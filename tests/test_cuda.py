@@ -1,6 +1,9 @@
 """The GPU against the CPU. On a machine with a GPU, the other tests train and predict on it too."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -74,3 +77,22 @@ def test_a_run_goes_on_on_the_other_device(devices, train_command, probdet_cli, 
         )
         assert Checkpoint.load(tmp_path).trainer["iteration"] == iterations - 1
     assert "Resuming at iteration 3" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_two_processes_train_on_the_gpu(detector, train_command, scenes, tmp_path):
+    """Over gloo, since NCCL wants a GPU for each."""
+    script = """
+import sys, torch.distributed as dist
+from probdet.cli import main
+dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+sys.exit(main(sys.argv[3:]))
+"""
+    options = ["DATASETS.TEST", scenes["test"], "PROBDET.EMBEDDING.DIM", 4]
+    words = train_command(detector, tmp_path, *options, "SOLVER.AMP.ENABLED", True)
+    start = [sys.executable, "-c", script, f"file://{tmp_path}/store"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    processes = [subprocess.Popen([*start, rank, *words], env=loopback) for rank in "01"]
+    assert [process.wait(200) for process in processes] == [0, 0]
+    found = probdet.read_predictions(tmp_path / "inference/annotations/predictions.parquet")
+    assert len(found.metadata.images) == 20

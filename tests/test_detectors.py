@@ -155,24 +155,11 @@ def test_covariances_scale_to_the_original_image(detector, trained, scenes):
 @pytest.mark.parametrize("loss", ["energy", "nll", "dmm", "none"])
 @pytest.mark.parametrize("objects", [0, 2])
 def test_losses_are_finite_in_float32_and_reach_every_head(detector, loss, objects):
-    options = [
-        "PROBDET.LOSS",
-        loss,
-        "PROBDET.ANNEAL_ITERS",
-        0,
-        "MODEL.RETINANET.NORM",
-        "GN",
-        "MODEL.DEVICE",
-        "cpu",
-    ]
-    options += [
-        "PROBDET.HARDNESS",
-        True,
-        "PROBDET.LOGIT_VARIANCE",
-        True,
-        "PROBDET.EMBEDDING.DIM",
-        4,
-    ] * (loss == "energy")
+    options = ["PROBDET.LOSS", loss, "PROBDET.ANNEAL_ITERS", 0]
+    options += ["MODEL.RETINANET.NORM", "GN", "MODEL.DEVICE", "cpu"]
+    if loss == "energy":
+        options += ["PROBDET.HARDNESS", True, "PROBDET.LOGIT_VARIANCE", True]
+        options += ["PROBDET.EMBEDDING.DIM", 4]
     model, batch = build_detector(load_config(f"demo/{detector}", options), THREE), uneven_batch()
     for item in batch:
         boxes = Boxes(torch.tensor([[10.0, 10, 45, 40], [50, 40, 80, 80]])[:objects])

@@ -184,16 +184,8 @@ def test_challenge_ap_equals_fiftyones(bridge):
 
 def test_the_app_in_a_browser(page, found, scenes, tmp_path):
     probdet.write_predictions(found, tmp_path / "p.parquet")
-    command = [
-        sys.executable,
-        "-m",
-        "probdet",
-        "inspect",
-        tmp_path / "p.parquet",
-        "--gt",
-        scenes["test"],
-        "--no-browser",
-    ]
+    command = [sys.executable, "-m", "probdet", "inspect", tmp_path / "p.parquet"]
+    command += ["--gt", scenes["test"], "--no-browser"]
     env = {k: v for k, v in os.environ.items() if not k.startswith("FIFTYONE")} | own_database(
         tmp_path / "db"
     )

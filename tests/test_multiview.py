@@ -143,14 +143,5 @@ def test_from_the_command_line(data, write, probdet_cli, tmp_path):
     assert "no object 'pear1'" in probdet_cli(
         "multiview", "fuse", model, held, *images, "--object-id", "pear1", status=2
     )
-    assert "needs a label" in probdet_cli(
-        "multiview",
-        "fit",
-        held,
-        *images,
-        "--out",
-        model,
-        "--network",
-        "timm/resnet18.a1_in1k",
-        status=2,
-    )
+    fit = ["multiview", "fit", held, *images, "--out", model, "--network", "timm/resnet18.a1_in1k"]
+    assert "needs a label" in probdet_cli(*fit, status=2)

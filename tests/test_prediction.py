@@ -85,17 +85,9 @@ def test_an_unreadable_image_is_named_and_skipped(
     monkeypatch.setattr(logging.getLogger("probdet"), "propagate", True)  # training turns it off
     write("images/good.png", scene.read_bytes())
     write("images/sub/cut.png", scene.read_bytes()[:300])
-    probdet_cli(
-        "predict",
-        trained("retinanet"),
-        tmp_path / "images",
-        "--out",
-        tmp_path / "p.parquet",
-        status=1,
-    )
-    assert probdet.read_predictions(tmp_path / "p.parquet").metadata.images.id.tolist() == [
-        "good.png"
-    ]
+    images, out = tmp_path / "images", tmp_path / "p.parquet"
+    probdet_cli("predict", trained("retinanet"), images, "--out", out, status=1)
+    assert probdet.read_predictions(out).metadata.images.id.tolist() == ["good.png"]
     assert "cut.png cannot be read" in caplog.text
 
 
@@ -127,18 +119,8 @@ def test_an_interrupted_run_goes_on_and_is_never_stale(
 
 
 def test_sharded_predictions_equal_a_single_processs(trained, scenes, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "probdet",
-        "predict",
-        trained("faster_rcnn"),
-        scenes["val"],
-        "--dropout-runs",
-        "2",
-        "--device",
-        "cpu",
-    ]
+    command = [sys.executable, "-m", "probdet", "predict", trained("faster_rcnn"), scenes["val"]]
+    command += ["--dropout-runs", "2", "--device", "cpu"]
     for count in "12":
         options = ["--num-gpus", count, "--out", tmp_path / f"{count}.parquet"]
         subprocess.run([*command, *options], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})

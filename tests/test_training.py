@@ -147,14 +147,8 @@ def test_a_frozen_detector_runs_once_and_stays_as_it_was(
     monkeypatch.setattr(
         probdet.Predictor, "detect", lambda *arguments: calls.append(1) or run(*arguments)
     )
-    options = [
-        "PROBDET.FREEZE_DETECTOR",
-        True,
-        "MODEL.WEIGHTS",
-        tmp_path / "plain.pth",
-        "DATASETS.TRAIN",
-        scenes["val"],
-    ]
+    options = ["PROBDET.FREEZE_DETECTOR", True, "MODEL.WEIGHTS", tmp_path / "plain.pth"]
+    options += ["DATASETS.TRAIN", scenes["val"]]
     probdet_cli(*train_command(detector, tmp_path / "head", *options))
     after = Checkpoint.load(tmp_path / "head").state
     assert len(calls) == 40
@@ -250,14 +244,8 @@ def test_a_nan_loss_stops_and_names_the_term_and_images(
 
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_real_divergence_is_a_clear_error(detector, train_command, probdet_cli, tmp_path):
-    options = [
-        "SOLVER.OPTIMIZER",
-        "SGD",
-        "SOLVER.BASE_LR",
-        1e20,
-        "SOLVER.CLIP_GRADIENTS.ENABLED",
-        False,
-    ]
+    options = ["SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", 1e20]
+    options += ["SOLVER.CLIP_GRADIENTS.ENABLED", False]
     assert "lower SOLVER.BASE_LR" in probdet_cli(
         *train_command(detector, tmp_path, *options), status=2
     )

@@ -25,6 +25,7 @@ from probdet.evaluation.verdicts import verdicts
 from probdet.files import PathLike
 
 SHARES = {"design": 0.2, "test": 0.55, "intervals": 0.25}
+_DESIGN, _TEST, _INTERVALS = range(3)
 _GRID = 200
 
 
@@ -69,20 +70,15 @@ def certify(
     rng, cap = np.random.default_rng(seed), max_accepted or DEFAULT_CAP
     unit = _units(found.gt.images, sequence_pattern)
     noun = "sequences" if sequence_pattern else "images"
-    count = unit.max(initial=-1) + 1
-    role = np.searchsorted(np.cumsum(list(SHARES.values())) * count, rng.permutation(count) + 0.5)
-    grid = _grid(found.score[role[unit[found.image]] == 0])
+    role = _roles(unit.max(initial=-1) + 1, rng)
+    grid = _grid(found.score[role[unit[found.image]] == _DESIGN])
     margins = _margins(found, unit, grid, target_precision, cap)
-    last = None
-    if len(set(role)) == len(SHARES):
-        last = learn_then_test.loosest_certified(
-            margins[role == 0], margins[role == 1], 1 - confidence
-        )
+    last = _last_certified(margins, role, 1 - confidence)
     if last is None:
         needed = learn_then_test.units_needed(margins, 1 - confidence) / SHARES["test"]
         raise shortfall(needed, len(margins), noun, target_precision, confidence)
 
-    chosen = _one_image_each(unit, role == 2, rng)
+    chosen = _one_image_each(unit, role == _INTERVALS, rng)
     accepted = found[chosen[found.image] & (found.score >= grid[last])]
     certificate = Certificate(
         model=predictions.metadata.model,
@@ -113,6 +109,18 @@ def _units(images: Images, pattern: str | None) -> np.ndarray:
             f"--sequence-pattern does not match {images.file_name[found.index(None)]!r}."
         )
     return dense_codes(np.array([m[min(m.re.groups, 1)] for m in found if m], dtype=object))
+
+
+def _roles(units: int, rng: np.random.Generator) -> np.ndarray:
+    """For each unit, at random, which of `SHARES` it belongs to."""
+    return np.searchsorted(np.cumsum(list(SHARES.values())) * units, rng.permutation(units) + 0.5)
+
+
+def _last_certified(margins: np.ndarray, role: np.ndarray, delta: float) -> int | None:
+    if len(set(role)) < len(SHARES):
+        return None
+    design, test = margins[role == _DESIGN], margins[role == _TEST]
+    return learn_then_test.loosest_certified(design, test, delta)
 
 
 def _one_image_each(unit: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:

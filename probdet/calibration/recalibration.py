@@ -95,7 +95,9 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
     def describe(self, metadata: Metadata) -> Metadata:
         self.check_model(metadata)
         images: dict[str, list] = {"image_ids": self.image_ids}
-        images |= {"file_names": self.file_names} if self.file_names else {}
+        if self.file_names:  # with those of an earlier calibration, which still has its effect
+            earlier = metadata.applied.get("calibration", {}).get("file_names", ())
+            images["file_names"] = [*earlier, *self.file_names]
         return replace(
             metadata,
             classes=metadata.classes or self.classes,

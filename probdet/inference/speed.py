@@ -25,12 +25,5 @@ def optimise(model: nn.Module) -> None:
 
 def _fold_norm(conv: Conv2d) -> None:
     norm, conv.norm = conv.norm, None
-    conv.weight, conv.bias = fuse_conv_bn_weights(
-        conv.weight,
-        conv.bias,
-        norm.running_mean,
-        norm.running_var,
-        norm.eps,
-        norm.weight,
-        norm.bias,
-    )
+    terms = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *terms)

@@ -57,15 +57,9 @@ def load(
     _add_samples(dataset, source)
     if report is not None:
         _add_ground_truth(dataset, source, report)
+    gt_field = GT_FIELD if report else None
     write_predictions(
-        dataset,
-        source.images,
-        predictions,
-        image,
-        FIELD,
-        report,
-        GT_FIELD if report else None,
-        score_threshold,
+        dataset, source.images, predictions, image, FIELD, report, gt_field, score_threshold
     )
     # The App writes labels in white, so the two labelled fields need dark colours.
     colours = {GT_FIELD: COLOURS[0], FIELD: COLOURS[3], f"{FIELD}_uncertainty": COLOURS[6]}
