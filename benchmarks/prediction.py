@@ -112,7 +112,7 @@ def compare(detector: str, images: list[np.ndarray]) -> None:
     peer = transformers_peer(member) if detector == "detr" else detectron2_peer(detector, member)
     runners = {"peer": peer, "fp32": ours(member), "bf16": ours(member, precision="bf16")}
     jobs = {name: partial(lambda run: list(map(run, images)), run) for name, run in runners.items()}
-    seconds = median_seconds(jobs, repeats=2)
+    seconds = median_seconds(jobs, repeats=10 if torch.cuda.is_available() else 2)
     # A Gaussian's mean box is a little larger than the plain one, so compare without the head.
     member.model.gaussian_head = None
     theirs, mine = peer(images[0]), ours(member)(images[0])

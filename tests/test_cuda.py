@@ -37,6 +37,7 @@ def test_resizing_equals_pillows_within_one_level(shape):
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     on_cpu, on_gpu = (network_input(cfg, pixels, torch.device(d)) for d in ("cpu", "cuda"))
     assert (on_gpu.cpu() - on_cpu).abs().max() <= 1
+    assert (on_gpu.cpu() != on_cpu).float().mean() < 0.03
 
 
 @pytest.mark.parametrize("detector", DETECTORS)

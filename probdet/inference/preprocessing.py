@@ -26,9 +26,15 @@ def to_tensor(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
 
 def network_input(cfg: CfgNode, pixels: np.ndarray, device: torch.device) -> torch.Tensor:
     height, width = input_size(cfg, *pixels.shape[:2])
-    if device.type == "cuda":
-        # Pillow would take nearly as long as the network. The two differ by one level at most.
-        image = to_tensor(cfg, pixels).to(device)[None].float()
-        return interpolate(image, (height, width), mode="bilinear", antialias=True)[0].round()
+    if device.type == "cuda":  # where Pillow would take nearly as long as the network
+        return _resized_as_by_pillow(to_tensor(cfg, pixels).to(device), height, width)
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return to_tensor(cfg, np.asarray(resized))
+
+
+def _resized_as_by_pillow(image: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Across and then down, rounding after each. Rounding once would move boxes up to a pixel."""
+    batch = image[None].float()
+    for size in ((image.shape[1], width), (height, width)):
+        batch = (interpolate(batch, size, mode="bilinear", antialias=True) + 0.5).floor()
+    return batch[0]
