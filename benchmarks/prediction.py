@@ -116,8 +116,9 @@ def compare(detector: str, images: list[np.ndarray]) -> None:
     # A Gaussian's mean box is a little larger than the plain one, so compare without the head.
     member.model.gaussian_head = None
     theirs, mine = peer(images[0]), ours(member)(images[0])
-    gap = abs(theirs[:, None] - mine).max(2).min(1).max()
-    print(f"{detector}: {len(mine)} and {len(theirs)} detections, at most {gap:.1e} px apart")
+    gaps = np.quantile(abs(theirs[:, None] - mine).max(2).min(1), [0.5, 0.9, 1])
+    apart = "px apart: median {:.1e}, 90% within {:.1e}, all within {:.1e}".format(*gaps)
+    print(f"{detector}: {len(mine)} and {len(theirs)} detections; {apart}")
     for name, value in seconds.items():
         each, ratio = 1000 * value / len(images), seconds["peer"] / value
         print(f"  {name}  {each:6.1f} ms per image  {ratio:4.2f}x", flush=True)

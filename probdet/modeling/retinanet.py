@@ -24,7 +24,7 @@ from probdet.modeling.precision import full_precision
 
 
 class _Outputs(NamedTuple):
-    """The levels' cells, end to end. On a GPU, work on all levels at once is as quick as on one."""
+    """The levels' cells, end to end, so that a GPU gets few and large operations."""
 
     pyramid: list[Tensor]  # (B, C, H, W) each, the head's input
     logits: list[Tensor]  # (B, HWA, K) each; too large to join unless they must be
