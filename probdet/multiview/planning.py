@@ -31,5 +31,7 @@ def best_path(
         paths = np.column_stack([paths[row], options[row, column]])
     if not len(paths):
         return []
-    # Of paths through the same views, the one that gains soonest.
-    return paths[(gain[paths] @ (1 - 1e-6 * np.arange(paths.shape[1]))).argmax()].tolist()
+    # Of paths through the same views, the one that gains soonest. Mirror images gain equally, and
+    # rounding errors must not choose between them.
+    total = gain[paths] @ (1 - 1e-6 * np.arange(paths.shape[1]))
+    return paths[np.argmax(total >= total.max() - 1e-12 * abs(total).max())].tolist()
