@@ -15,7 +15,7 @@ from probdet.progress import progress
 
 _PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
 _BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
-_VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors are
+_VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors and features are
 
 
 def existing(path: PathLike) -> Path:
@@ -72,7 +72,8 @@ def write_predictions(predictions: Predictions | Iterable[Predictions], path: Pa
     """Write predictions, or a stream of them with the metadata of the first."""
     if isinstance(predictions, Predictions):
         whole = predictions
-        step = _VALUES_PER_PART // (32 + (0 if whole.probs is None else whole.probs.shape[1]))
+        wide = (column for column in (whole.probs, *whole.extras.values()) if column is not None)
+        step = max(_VALUES_PER_PART // (32 + sum(column[:1].size for column in wide)), 1)
         starts = progress(range(0, max(len(whole), 1), step), "Writing", unit="block")
         predictions = (whole[start : start + step] for start in starts)
     writer = prediction_format(path)
