@@ -25,7 +25,8 @@ def fitted_images(images: Images, predictions: Predictions) -> np.ndarray:
 
 def calibration_images(images: Images, predictions: Predictions) -> np.ndarray:
     """A mask of the `images` that a calibration of the predictions was fitted on."""
-    record = predictions.metadata.applied.get("calibration", {})
+    if not (record := predictions.metadata.applied.get("calibration")):
+        return np.zeros(len(images), bool)
     if record.get("file_names") and (images.file_name != "").all():
         return _named_among(images, record["file_names"])
     ids = id_array(record.get("image_ids", ()))
