@@ -134,11 +134,12 @@ def run_shell(script, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
 )
-def test_a_pages_examples_run(page, workspace, bridge, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, workspace, bridge, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
     if "fo.load_dataset" in page.read_text():
         dataset = bridge.load("baseline.parquet", "test.json", name="mine")
         dataset.limit(5).tag_samples("night")
+        request.addfinalizer(dataset.delete)
     for language, block, in_table in EXAMPLE.findall(page.read_text()):
         if language == "python":
             exec(block, {"camera": SimpleNamespace(look_from=lambda pose: "photo.jpg")})
