@@ -24,6 +24,6 @@ def check_choice(name: str, value: object, known: Collection[object]) -> None:
 def check_version(found: object, supported: int, source: str) -> None:
     if found != supported:
         raise InputError(
-            f"{source} has format version {found}, but this probdet reads version {supported}. "
+            f"{source} has format version {found!r}, but this probdet reads version {supported}. "
             "Upgrade probdet."
         )
