@@ -3,7 +3,6 @@
 This goes by file name where it can, since datasets, and even splits of one, reuse their ids.
 """
 
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,8 +10,6 @@ import numpy as np
 from probdet.data.columns import id_array, positions
 from probdet.data.ground_truth import Images
 from probdet.data.predictions import Predictions
-
-_PREFIX = re.compile(r"^.*/|COCO_[a-z]+2014_")  # COCO 2014 has 2017's images under longer names
 
 
 def fitted_images(images: Images, predictions: Predictions) -> np.ndarray:
@@ -35,8 +32,14 @@ def calibration_images(images: Images, predictions: Predictions) -> np.ndarray:
 
 
 def _named_among(images: Images, names: Iterable[str]) -> np.ndarray:
-    """Either side may leave out the folder, but two different folders hold different images."""
+    """Either side may leave out a folder or a prefix, but two different ones tell images apart."""
     whole = set(names)
-    known = whole | {_PREFIX.sub("", name) for name in whole}
-    found = [name in known or _PREFIX.sub("", name) in whole for name in images.file_name]
+    known = {form for name in whole for form in _forms(name)}
+    found = [name in known or not whole.isdisjoint(_forms(name)) for name in images.file_name]
     return np.array(found, bool)
+
+
+def _forms(name: str) -> tuple[str, str, str]:
+    """Also without its folder, and without a prefix such as COCO 2014 has before 2017's names."""
+    base = name.rpartition("/")[2]
+    return name, base, base.rpartition("_")[2]
