@@ -18,6 +18,7 @@ from probdet.data.images import read_image
 from probdet.engine.config_files import CONFIGS, load_config
 from probdet.engine.weights import build_detector, read_weights
 from probdet.inference.roi_align import GatheringROIAlign
+from probdet.modeling.edges import sampled_edges
 
 STOCK = {"retinanet": "RetinaNet", "faster_rcnn": "GeneralizedRCNN"}
 THREE = Classes((1, 2, 3), ("a", "b", "c"))
@@ -173,6 +174,21 @@ def test_losses_are_finite_in_float32_and_reach_every_head(detector, loss, objec
     sum(losses.values()).backward()
     heads = [(name, p) for name, p in model.named_parameters() if not name.startswith("backbone")]
     assert [name for name, p in heads if p.grad is None or not p.grad.isfinite().all()] == []
+
+
+@pytest.mark.parametrize("strides", [(4, 8), (8, 4)])
+def test_edges_are_read_from_each_boxs_own_level_and_image(strides):
+    """Each map holds its cells' x in pixels, plus 100 for each image and 1000 times its stride."""
+    pyramid = [
+        ((torch.arange(64 // s) + 0.5) * s + 1000 * s).expand(2, 1, 32 // s, -1)
+        + torch.tensor([0, 100]).view(2, 1, 1, 1)
+        for s in strides
+    ]
+    cell, image = torch.tensor([0, pyramid[0][0].numel()]), torch.tensor([1, 0])
+    found = sampled_edges(pyramid, strides, image, cell, torch.tensor([[10.0, 8, 50, 24]] * 2))
+    offset = 1000 * torch.tensor(strides) + 100 * image
+    expected = torch.tensor([10.0, 30, 50, 30]) + offset[:, None]
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("sampling_ratio", [0, 2])

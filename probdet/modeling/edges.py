@@ -21,14 +21,14 @@ def head_features(tower: Tensor, edges: Tensor, deltas: Tensor, reference: Tenso
 def sampled_edges(
     pyramid: list[Tensor], strides: list[int], image: Tensor, cell: Tensor, boxes: Tensor
 ) -> Tensor:
-    """(R, 4C) from maps (B, C, H, W), finest first, at the midpoints of the boxes' edges.
+    """(R, 4C) from maps (B, C, H, W), at the midpoints of the boxes' edges.
 
     Args:
         cell: (R,) counted through all levels; says which level a box is read from.
         boxes: (R, 4) corners in pixels of the network's input.
     """
     # All levels of all images as one tall map, so that a single call serves every box.
-    wide = pyramid[0].shape[3]
+    wide = max(maps.shape[3] for maps in pyramid)
     stacked = torch.cat([pad(maps, (0, wide - maps.shape[3])) for maps in pyramid], 2)
     tall = stacked.float().transpose(0, 1).flatten(1, 2)[None]
 

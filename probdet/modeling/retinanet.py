@@ -32,6 +32,12 @@ class _Outputs(NamedTuple):
     features: Tensor  # (B, N, C)
     anchors: Tensor  # (NA, 4)
 
+    def of_image(self, index: int) -> "_Outputs":
+        """As a batch of one."""
+        own = slice(index, index + 1)
+        pyramid, logits = [maps[own] for maps in self.pyramid], [x[own] for x in self.logits]
+        return _Outputs(pyramid, logits, self.deltas[own], self.features[own], self.anchors)
+
 
 @META_ARCH_REGISTRY.register()
 class GaussianRetinaNet(GaussianDetector, RetinaNet):
@@ -99,12 +105,12 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         return self._proposed(self._outputs(encoded))
 
     def _proposed(self, outputs: _Outputs) -> list[Proposed]:
+        starts = list(accumulate((logits.shape[1] for logits in outputs.logits), initial=0))
         found = []
-        for image in range(len(outputs.deltas)):
-            starts = accumulate((logits.shape[1] for logits in outputs.logits), initial=0)
-            levels = map(self._best, (logits[image] for logits in outputs.logits), starts)
+        for own in map(outputs.of_image, range(len(outputs.deltas))):
+            levels = map(self._best, (logits[0] for logits in own.logits), starts)
             anchor, label, score, probs = map(torch.cat, zip(*levels, strict=True))
-            coded = self._coded(outputs, torch.full_like(anchor, image), anchor)
+            coded = self._coded(own, torch.zeros_like(anchor), anchor)
             found.append(Proposed(label, score, probs, coded))
         return found
 
