@@ -1,4 +1,4 @@
-"""The manual's links, and each command's help. `test_examples.py` runs the manual's examples."""
+"""The manual's commands as written, its links, and each command's help."""
 
 import re
 import shlex
@@ -20,8 +20,9 @@ def assert_commands_parse(text):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
     text = page.read_text()
+    assert_commands_parse("\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)))
     for name, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
         assert (page.parent / name).exists()
         if anchor:

@@ -12,6 +12,7 @@ import probdet
 from probdet.inference.export import export
 
 TWO_LEVELS = Path(__file__).parent / "released/v1/retinanet.pth"
+BLANK = np.full((96, 96, 3), 40, np.uint8)
 
 
 def unresized(model, *options):
@@ -34,10 +35,10 @@ def test_onnx_agrees_with_pytorch_at_several_sizes(
     stored = json.loads(session.get_modelmeta().custom_metadata_map["probdet"])
     assert stored["classes"]["names"] == ["red", "green", "blue"]
     scene = Image.open(scenes["test"].with_name("test_00000.png"))
-    for size in (scene.size, (171, 115), (100, 150)):
-        pixels = np.array(scene.resize(size))
+    resized = (np.array(scene.resize(size)) for size in (scene.size, (171, 115), (100, 150)))
+    for pixels in (*resized, BLANK):
         found, expected = run(session, pixels), predictor(pixels)
-        assert len(expected)
+        assert len(expected) or pixels is BLANK
         np.testing.assert_array_equal(found["labels"] + 1, expected.category_id)
         np.testing.assert_allclose(found["boxes"], expected.mean, atol=1e-2)
         np.testing.assert_allclose(found["probs"], expected.probs, atol=1e-4)
@@ -51,7 +52,7 @@ def test_an_image_with_no_candidates_gives_empty_outputs(detector, trained, scen
     predictor = unresized(trained(detector), f"MODEL.{node}.SCORE_THRESH_TEST", 0.6)
     export(predictor, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    found = run(session, np.full((96, 96, 3), 40, np.uint8))
+    found = run(session, BLANK)
     assert (found["boxes"].shape, found["covariances"].shape) == ((0, 4), (0, 4, 4))
     scene = np.array(Image.open(scenes["test"].with_name("test_00000.png")))
     assert len(run(session, scene)["boxes"]) == len(predictor(scene)) > 0

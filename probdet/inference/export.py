@@ -45,7 +45,7 @@ class TensorDetector(nn.Module):
 
 
 def export(predictor: Predictor, path: PathLike) -> list[str]:
-    """Write the graph of a predictor, and return the names of its outputs.
+    """Write the graph of a predictor on the CPU, and return the names of its outputs.
 
     Its metadata holds the class names and the size that images should be resized to.
     """
@@ -56,8 +56,8 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
         raise InputError("Only a single raw model can be exported; load it with raw=True.")
     member = predictor.members[0]
     detector, size = TensorDetector(member), member.cfg.INPUT
-    example = torch.randint(256, (224, 288, 3), generator=torch.Generator().manual_seed(0))
-    example = example.to(member.model.device, torch.uint8)
+    seeded = torch.Generator().manual_seed(0)
+    example = torch.randint(256, (224, 288, 3), dtype=torch.uint8, generator=seeded)
     torch.onnx.register_custom_op_symbolic("aten::expm1", _expm1, _OPSET)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer warns of each shape check in Detectron2
