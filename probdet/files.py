@@ -30,6 +30,28 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(lock_file: Path, output: PathLike) -> Iterator[None]:
+    """Keep other processes from writing `output` during the block.
+
+    The operating system releases the lock when a process dies, so a killed run blocks no other.
+
+    Raises:
+        InputError: if another process holds `lock_file`.
+    """
+    from filelock import FileLock, Timeout  # slow to import
+
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(lock_file).acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another process is writing {output}. Wait for it to end, or choose another name."
+        ) from None
+    with lock:
+        yield
+
+
 def text_encoding(path: Path) -> str:
     with path.open("rb") as file:
         return json.detect_encoding(file.read(4))  # reads the byte-order mark of any text
