@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import numpy as np
 
 from probdet.data.class_alignment import align_classes, unknown_ids
 from probdet.data.columns import Columns, positions
-from probdet.data.fitted_images import fitted_images
+from probdet.data.fitted_images import fitted_images, training_images
 from probdet.data.ground_truth import GroundTruth, Images
+from probdet.data.image_lookup import locate
 from probdet.data.predictions import Predictions
 from probdet.errors import InputError
 from probdet.files import PathLike
@@ -80,23 +80,14 @@ def align(
         unseen = len(gt.images) - np.count_nonzero(np.unique(locate(gt.images, seen)) >= 0)
         if unseen:
             aligned = aligned.noting(f"The model never saw {unseen} of the annotated images.")
-    return aligned if keep_fitted else _without_fitted(aligned, predictions)
-
-
-def locate(known: Images, seen: Images) -> np.ndarray:
-    """Each seen image's row in `known`, or -1. Images that only have a file name go by that."""
-    if seen.id.dtype != object or (seen.id != seen.file_name).any():
-        return positions(seen.id, known.id)
-    found = positions(seen.file_name, known.file_name)
-    for part in ("name", "stem") if (found < 0).all() else ():
-        ours, theirs = (_path_part(images, part) for images in (seen, known))
-        if len(set(ours)) == len(ours) and len(set(theirs)) == len(theirs):
-            found = np.where(found < 0, positions(ours, theirs), found)
-    return found
-
-
-def _path_part(images: Images, part: str) -> np.ndarray:
-    return np.array([getattr(PurePosixPath(name), part) for name in images.file_name], object)
+    if not keep_fitted:
+        aligned = _without_fitted(aligned, predictions)
+    if trained := training_images(aligned.gt.images, predictions).sum():
+        aligned = aligned.noting(
+            f"The model was trained on {trained} of these {len(aligned.gt.images)} images, so the "
+            "figures flatter it."
+        )
+    return aligned
 
 
 def image_index(

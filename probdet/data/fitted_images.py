@@ -1,6 +1,8 @@
 """Telling which annotated images a model or its calibration has already learned from.
 
-This goes by file name where it can, since datasets, and even splits of one, reuse their ids.
+A model recognises its training images by their content while it predicts, and lists them in the
+metadata. The images of a packaged head or a calibration go by file name where they can, since
+datasets, and even splits of one, reuse their ids.
 """
 
 from collections.abc import Iterable
@@ -9,7 +11,9 @@ import numpy as np
 
 from probdet.data.columns import id_array, positions
 from probdet.data.ground_truth import Images
+from probdet.data.image_lookup import locate
 from probdet.data.predictions import Predictions
+from probdet.errors import InputError, first_few
 
 
 def fitted_images(images: Images, predictions: Predictions) -> np.ndarray:
@@ -18,6 +22,35 @@ def fitted_images(images: Images, predictions: Predictions) -> np.ndarray:
         return np.zeros(len(images), bool)
     same_id = positions(images.id, fitted.id) >= 0
     return np.where(images.file_name == "", same_id, _named_among(images, fitted.file_name))
+
+
+def training_images(images: Images, predictions: Predictions) -> np.ndarray:
+    """A mask of the `images` that the model recognised by their content as training images."""
+    seen, recognised = predictions.metadata.images, predictions.metadata.trained_on
+    if seen is None or recognised is None:
+        return np.zeros(len(images), bool)
+    rows = locate(images, seen)[positions(seen.id, recognised.id) >= 0]
+    return np.isin(np.arange(len(images)), rows)
+
+
+def refuse_fitted(images: Images, predictions: Predictions, purpose: str) -> None:
+    """Refuse images that the detector was trained on: it errs less there than on new ones.
+
+    Args:
+        images: the annotated images that are about to be used.
+        predictions: the model's output, whose metadata tells which images it knew.
+        purpose: a verb for the message, such as "certify" or "calibrate".
+
+    Raises:
+        InputError: if any of `images` is a training image.
+    """
+    if (known := training_images(images, predictions)).any():
+        names = np.where(images.file_name == "", images.id, images.file_name)[known]
+        raise InputError(
+            f"The model of {predictions.source} was trained on {known.sum()} of these "
+            f"{len(images)} images ({first_few(map(str, names))}), and errs less on them than on "
+            f"new ones. Use other images to {purpose} it."
+        )
 
 
 def calibration_images(images: Images, predictions: Predictions) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Probabilistic detections, and what is known of the model that made them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -14,6 +15,8 @@ FORMAT_VERSION = 1
 
 Activation = Literal["sigmoid", "softmax"]
 
+_IMAGE_TABLES = ("images", "fitted_on", "trained_on")
+
 
 @dataclass(frozen=True, eq=False)
 class Metadata:
@@ -27,6 +30,7 @@ class Metadata:
         fitted_on: benchmark images that the model was fitted on, which evaluation leaves out.
         radii: calibrated Mahalanobis radii of the 50%, 90% and 95% regions.
         applied: what was done to the images or the detections, such as a corruption.
+        trained_on: those of `images` that the model recognised as its training images.
     """
 
     classes: Classes | None = None
@@ -36,9 +40,21 @@ class Metadata:
     fitted_on: Images | None = None
     radii: tuple[float, float, float] | None = None
     applied: dict[str, Any] = field(default_factory=dict)
+    trained_on: Images | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The metadata of one model's predictions on several sets of images, taken together."""
+        tables: dict[str, Any] = {}
+        for name in ("images", "trained_on"):
+            present = [table for part in parts if (table := getattr(part, name)) is not None]
+            tables[name] = Images.concatenate(present) if present else None
+        return replace(parts[0], **tables)
 
     def to_dict(self) -> dict[str, Any]:
         fields = {k: v.to_lists() if isinstance(v, Images) else v for k, v in vars(self).items()}
+        if self.trained_on is None:
+            del fields["trained_on"]
         return {"version": FORMAT_VERSION, **msgspec.to_builtins(fields)}
 
     @classmethod
@@ -46,7 +62,7 @@ class Metadata:
         version = stored.get("version") if isinstance(stored, dict) else None
         check_version(version, FORMAT_VERSION, source)
         try:
-            tables = {k: Images.of(**stored[k]) for k in ("images", "fitted_on") if stored.get(k)}
+            tables = {k: Images.of(**stored[k]) for k in _IMAGE_TABLES if stored.get(k)}
             rest = msgspec.convert({k: v for k, v in stored.items() if k not in tables}, cls)
         except (TypeError, ValueError) as error:
             raise InputError(f"{source} has damaged metadata ({error}); write it again.") from None

@@ -36,5 +36,5 @@ def to_predictions(
 
 def gathered(parts: list[Predictions]) -> Predictions:
     """Predictions on different images as one."""
-    images = Images.concatenate([part.metadata.images for part in parts])  # type: ignore[misc]
-    return Predictions.concatenate(parts).with_metadata(images=images)
+    metadata = Metadata.joined([part.metadata for part in parts])
+    return Predictions.concatenate(parts).replace(metadata=metadata)
