@@ -18,6 +18,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "HARDNESS": False,
             "EMBEDDING": {"DIM": 0, "WEIGHT": 0.05, "MARGIN": 5.0},
             "FREEZE_DETECTOR": False,
+            "FIXED_CAPS": (),
             "HEAD": {"HIDDEN": 128, "DROPOUT": 0.0},
             "HEAD_FIT": {
                 "EPOCHS": 24,

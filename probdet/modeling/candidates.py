@@ -74,8 +74,8 @@ class Candidates(Rows):
     def __len__(self) -> int:
         return len(self.score)
 
-    def survivors(self, iou_threshold: float | None, limit: int) -> Tensor:
-        """The rows that NMS keeps, best first. With no threshold, the best rows."""
+    def survivors(self, iou_threshold: float | None, limit: int | None = None) -> Tensor:
+        """Return up to `limit` rows that NMS keeps, best first. No threshold means no NMS."""
         if iou_threshold is None:
             return self.score.argsort(descending=True)[:limit]
         return batched_nms(self.mean, self.score, self.label, iou_threshold)[:limit]

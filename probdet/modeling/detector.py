@@ -6,6 +6,7 @@ Shapes: B images, R boxes, K classes, C channels.
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import ImageList, Instances
@@ -15,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from probdet.data.predictions import Activation
 from probdet.gaussian import covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
+from probdet.modeling.caps import Cap
 from probdet.modeling.coders import Coder
 from probdet.modeling.gaussian_head import GaussianHead
 from probdet.modeling.hardness import HardnessHead
@@ -31,12 +33,13 @@ class GaussianDetector(nn.Module):
     """A detector implements `encode`, `propose`, `training_pass` and `dropout_scope`."""
 
     activation: ClassVar[Activation]
+    confident_score: ClassVar[float] = 0.5
     clips_candidates: ClassVar[bool] = False
     clips_detections: ClassVar[bool] = True
 
     coder: Coder
     nms_threshold: float | None
-    max_detections: int
+    detection_cap: Cap
     num_classes: int
     device: torch.device
 
@@ -132,7 +135,21 @@ class GaussianDetector(nn.Module):
         return self.framed(candidates[self.survivors(candidates)], size)
 
     def survivors(self, candidates: Candidates) -> Tensor:
-        return candidates.survivors(self.nms_threshold, self.max_detections)
+        rows = candidates.survivors(self.nms_threshold)
+        return rows[: self.detection_cap.limit(candidates.score[rows])]
+
+    def detection_limit(self, scores: Tensor | np.ndarray) -> int:
+        """Return how many of an image's best detections to keep, given their (R,) scores."""
+        return int(
+            self.detection_cap.limit(
+                scores if torch.is_tensor(scores) else torch.tensor(scores.copy())
+            )
+        )
+
+    @property
+    def max_detections(self) -> int:
+        """The number of detections beyond which only confident ones are kept."""
+        return self.detection_cap.count
 
     def framed(self, found: Candidates, size: Tensor) -> Candidates:
         """Inside the image and not empty, where the stock detector makes them so."""

@@ -9,7 +9,7 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
 from probdet.errors import InputError
-from probdet.modeling import edges
+from probdet.modeling import caps, edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
 from probdet.modeling.detector import GaussianDetector, add_dropout
@@ -31,13 +31,13 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
     clips_candidates = True
 
     @configurable
-    def __init__(self, *, options: CfgNode, **kwargs: Any) -> None:
+    def __init__(self, *, options: CfgNode, detection_cap: caps.Cap, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if type(self.roi_heads) is not StandardROIHeads or self.roi_heads.mask_on:
             raise InputError("Faster R-CNN needs MODEL.ROI_HEADS.NAME StandardROIHeads, no masks.")
         output = self.roi_heads.box_predictor
         self.coder = DeltaCoder(output.box2box_transform.weights)
-        self.nms_threshold, self.max_detections = output.test_nms_thresh, output.test_topk_per_image
+        self.nms_threshold, self.detection_cap = output.test_nms_thresh, detection_cap
         self.num_classes = output.num_classes
         self.boxes_per_proposal = output.bbox_pred.out_features // 4
         channels = output.bbox_pred.in_features
@@ -51,7 +51,11 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return {**super().from_config(cfg), "options": cfg.PROBDET}
+        return {
+            **super().from_config(cfg),
+            "options": cfg.PROBDET,
+            "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, cls.confident_score),
+        }
 
     @property
     def dropout_scope(self) -> nn.Module:

@@ -15,7 +15,7 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torchvision.ops import sigmoid_focal_loss
 
-from probdet.modeling import edges
+from probdet.modeling import caps, edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
 from probdet.modeling.detector import GaussianDetector, add_dropout
@@ -42,13 +42,16 @@ class _Outputs(NamedTuple):
 @META_ARCH_REGISTRY.register()
 class GaussianRetinaNet(GaussianDetector, RetinaNet):
     activation = "sigmoid"
+    confident_score = 0.3  # the focal loss leaves the scores of real objects low
 
     @configurable
-    def __init__(self, *, options: CfgNode, **kwargs: Any) -> None:
+    def __init__(
+        self, *, options: CfgNode, detection_cap: caps.Cap, candidate_cap: caps.Cap, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.coder = DeltaCoder(self.box2box_transform.weights)
         self.nms_threshold = self.test_nms_thresh
-        self.max_detections = self.max_detections_per_image
+        self.detection_cap, self.candidate_cap = detection_cap, candidate_cap
         self.cell_anchors = self.head.bbox_pred.out_channels // 4
         channels = self.head.bbox_pred.in_channels
         for tower in (self.head.cls_subnet, self.head.bbox_subnet):
@@ -61,7 +64,14 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         if cfg.MODEL.RETINANET.NORM != "GN":
-            return {**super().from_config(cfg), "options": cfg.PROBDET}
+            return {
+                **super().from_config(cfg),
+                "options": cfg.PROBDET,
+                "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, cls.confident_score),
+                "candidate_cap": caps.Cap.from_config(
+                    cfg, caps.CANDIDATES_PER_LEVEL, cls.confident_score
+                ),
+            }
         # Detectron2 0.6 tries the norm on one channel, which 32 groups do not divide.
         plain = cfg.clone()
         plain.merge_from_list(["MODEL.RETINANET.NORM", ""])
@@ -121,7 +131,7 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         probs = logits[anchor].float().sigmoid()
         row, label = (probs > self.test_score_thresh).nonzero().unbind(1)
         score, order = probs[row, label].sort(descending=True)
-        top = slice(self.test_topk_candidates)
+        top = slice(self.candidate_cap.limit(score))
         row, label = row[order[top]], label[order[top]]
         return start + anchor[row], label, score[top], probs[row]
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torchvision.ops import MLP, box_convert
 
+from probdet.modeling import caps
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import RelativeCoder
 from probdet.modeling.detector import GaussianDetector, Inputs
@@ -53,12 +54,12 @@ class GaussianDETR(GaussianDetector):
         options: CfgNode,
         pixel_mean: list[float],
         pixel_std: list[float],
-        max_detections: int,
+        detection_cap: caps.Cap,
     ) -> None:
         """`detr` is the config's MODEL.DETR node, and `options` its PROBDET node."""
         super().__init__()
         self.backbone, self.detr = backbone, detr
-        self.coder, self.nms_threshold, self.max_detections = RelativeCoder(), None, max_detections
+        self.coder, self.nms_threshold, self.detection_cap = RelativeCoder(), None, detection_cap
         self.num_classes, self.criterion = detr.NUM_CLASSES, SetLoss(detr)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
@@ -88,7 +89,7 @@ class GaussianDETR(GaussianDetector):
             "options": cfg.PROBDET,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
-            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, cls.confident_score),
         }
 
     @property
