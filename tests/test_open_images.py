@@ -7,7 +7,8 @@ import pytest
 import probdet
 from probdet.data import Images, Metadata, Predictions
 from probdet.data.coco_classes import COCO_CLASSES
-from probdet.data.open_images_in_coco import class_map
+from probdet.data.open_images import read_parts
+from probdet.data.open_images_in_coco import _RELATED_TO_COCO, class_map, may_show_coco_class
 
 NAMES = "/m/a,Animal\n/m/c,Cat\n/m/d,Dog\n/m/h,Hat\n/m/m,Man\n/m/p,Person\n"
 HIERARCHY = {
@@ -141,10 +142,11 @@ def test_damage_is_named(saved, message, dataset):
 
 def test_splits_and_the_report_on_both(dataset, probdet_cli, tmp_path):
     out = tmp_path / "splits"
-    probdet_cli("split", dataset(labels="four,/m/d,1\nfive,/m/d,0\n"), "--out", out)
+    probdet_cli("split", dataset(labels="four,/m/d,1\nfive,/m/d,0\nsix,/m/c,0\n"), "--out", out)
     manifest = json.loads((out / "manifest.json").read_text())
     assert manifest["splits"]["shifted"]["ids"] == ["four", "one", "two"]
-    assert manifest["splits"]["ood"]["ids"] == ["five", "three"]
+    assert manifest["splits"]["ood"]["ids"] == ["five", "six"]
+    assert manifest["neither"]["ids"] == ["three"]  # this hierarchy has Hat as a part of Person
     assert manifest["class_map"] == {
         "Cat": "cat",
         "Dog": "dog",
@@ -156,10 +158,97 @@ def test_splits_and_the_report_on_both(dataset, probdet_cli, tmp_path):
     familiar = probdet.evaluate(
         out / "shifted", detections(("one", 17, CAT), classes=COCO_CLASSES), score_threshold=0.6
     )
-    strange = detections(*[("three", 17, CAT)] * 5, classes=COCO_CLASSES)
+    strange = detections(*[("six", 17, CAT)] * 5, classes=COCO_CLASSES)
     shift = probdet.evaluate(out / "ood", strange, in_distribution=familiar).further["shift"]
     assert shift["false_positives_per_image"] == 4 / 2
     assert shift["auroc_score"] == 3.5 / 4
+
+
+@pytest.mark.parametrize("classes", [None, COCO_CLASSES])
+def test_challenge_ap_is_withheld_without_verified_labels(classes, dataset, probdet_cli, tmp_path):
+    cat = 17 if classes else "/m/c"
+    found = detections(("two", cat, CAT), ("one", cat, CAT), classes=classes)
+    boxes = dataset(labels="two,/m/c,0\n")
+    assert class_ap(boxes, found)["cat" if classes else "Cat"] == 0.5
+    (tmp_path / "validation-annotations-human-imagelabels.csv").unlink()
+    probdet_cli("split", boxes, "--out", tmp_path / "splits")
+    for gt in (boxes, tmp_path / "splits/shifted"):
+        report = probdet.evaluate(gt, found)
+        assert report.ap["challenge_AP"] is None
+        assert set(class_ap(gt, found).values()) == {None}
+        assert "--labels" in str(report)
+    assert "challenge_AP" not in probdet.compare(boxes, [found, found], resamples=20).metrics
+
+
+def test_expanded_boxes_are_read_as_the_plain_ones(dataset):
+    # A cat and a dog that share a box are two animals, and a third is of no known kind.
+    plain = BOXES + "one,/m/d,0.1,0.5,0.1,0.5,0\none,/m/a,0.6,0.9,0.6,0.9,0\n"
+    copies = 2 * "one,/m/a,0.1,0.5,0.1,0.5,0\n" + "two,/m/p,0.25,0.75,0,1,1\n"
+    clean, gt = (probdet.read_ground_truth(dataset(text)) for text in (plain, plain + copies))
+    for column in ("image", "label", "box", "crowd"):
+        np.testing.assert_array_equal(getattr(gt, column), getattr(clean, column))
+    perfect = detections(("one", "/m/c", CAT), ("one", "/m/a", CAT))
+    ap = class_ap(
+        dataset(BOXES + "one,/m/a,0.1,0.5,0.1,0.5,0\ntwo,/m/p,0.25,0.75,0,1,1\n"), perfect
+    )
+    assert (ap["Cat"], ap["Animal"]) == (1, 1)
+    # One coincidence does not make a file expanded.
+    assert len(probdet.read_ground_truth(dataset(plain + "two,/m/p,0.25,0.75,0,1,1\n"))) == 6
+
+
+def test_each_release_takes_its_own_files(dataset, write):
+    full, labels = dataset(), "ImageID,LabelName,Confidence\n"
+    full.with_name("validation-annotations-human-imagelabels.csv").unlink()
+    write("validation-annotations-human-imagelabels-boxable.csv", labels)
+    boxes = write("challenge-2019-validation-detection-bbox.csv", BOXES)
+    found = detections(("one", "/m/c", CAT))
+    assert probdet.evaluate(boxes, found).ap["challenge_AP"] is None
+
+    own = [
+        write("challenge-2019-validation-detection-human-imagelabels.csv", labels),
+        write("challenge-2019-classes-description-500.csv", NAMES),
+        write("challenge-2019-label500-hierarchy.json", HIERARCHY),
+    ]
+    write("challenge-2019-validation-detection-human-imagelabels_expanded.csv", labels)
+    write("challenge-2019-validation-segmentation-imagelabels.csv", labels)
+    write("challenge-2019-label300-segmentable-hierarchy.json", HIERARCHY)
+    write("challenge-2018-class-descriptions-500.csv", NAMES)
+    assert list(probdet.read_ground_truth(boxes).files) == [boxes, *own]
+    assert [file.name for file in probdet.read_ground_truth(full).files[1:]] == [
+        "validation-annotations-human-imagelabels-boxable.csv",
+        "class-descriptions-boxable.csv",
+        "bbox_labels_600_hierarchy.json",
+    ]
+    with pytest.raises(probdet.InputError, match="could each be its labels file"):
+        probdet.read_ground_truth(write("my_boxes_val.csv", BOXES))
+
+
+@pytest.mark.parametrize("with_hierarchy", [True, False])
+def test_an_image_that_may_show_a_coco_class_is_in_neither_split(
+    with_hierarchy, write, probdet_cli, tmp_path
+):
+    names = ["Person", "Human face", "Taxi", "Tree", "Fruit", "Apple", "Grape"]
+    write("class-descriptions.csv", "".join(f"/m/{i},{name}\n" for i, name in enumerate(names)))
+    if with_hierarchy:
+        fruit = {"LabelName": "/m/4", "Subcategory": [{"LabelName": f"/m/{i}"} for i in (5, 6)]}
+        write("hierarchy.json", {"LabelName": "/m/root", "Subcategory": [fruit]})
+    rows = "".join(f"{name},/m/{i},0,1,0,1,0\n" for i, name in enumerate(names))
+    out = tmp_path / "splits"
+    printed = probdet_cli("split", write("bbox.csv", HEADER + rows), "--out", out)
+    manifest = json.loads((out / "manifest.json").read_text())
+    assert manifest["splits"]["shifted"]["ids"] == ["Apple", "Person"]
+    assert manifest["splits"]["ood"]["ids"] == ["Grape", "Tree"]
+    assert manifest["neither"]["ids"] == ["Fruit", "Human face", "Taxi"]
+    assert "2 images" in printed
+
+
+def test_the_listed_relatives_of_coco_cover_the_official_hierarchy(data):
+    gt = probdet.read_ground_truth(data / "openimages/official")
+    related = may_show_coco_class(gt, read_parts(gt.files[-1]))
+    np.testing.assert_array_equal(may_show_coco_class(gt.replace(parents=()), []), related)
+    listed = {name for names in _RELATED_TO_COCO.values() for name in names.split(", ")}
+    assert listed <= {name.lower() for name in gt.classes.names}
+    assert not related[[gt.classes.names.index(name) for name in ("Tree", "Lion", "House")]].any()
 
 
 def test_the_official_files(data):

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from probdet.data.columns import positions, ranges
-from probdet.data.ground_truth import GroundTruth
+from probdet.data.ground_truth import GroundTruth, VerifiedLabels
+
+_SAMPLE = 1000  # images that tell whether a whole file is expanded
+
+
+class MissingLabels(VerifiedLabels):
+    """Stands for a labels file that was not found, so that only boxed classes are verified."""
+
+
+def lacks_verified_labels(gt: GroundTruth) -> bool:
+    return isinstance(gt.verified, MissingLabels)
 
 
 def lineages(parents: Sequence[Sequence[int]], count: int) -> list[list[int]]:
@@ -40,6 +50,38 @@ def with_ancestors(gt: GroundTruth) -> GroundTruth:
         return gt
     rows, label = expand(gt.label, lineages(gt.parents, len(gt.classes)))
     return gt[rows].replace(label=label)
+
+
+def unexpanded(gt: GroundTruth) -> GroundTruth:
+    """Undo `with_ancestors` if it was done to the file, as to the challenge's `*_expanded.csv`.
+
+    Such a file has most of the copies that expanding makes. Elsewhere, a box that happens to be
+    drawn for both a class and its ancestor is two objects, as it is in the challenge.
+    """
+    sample = gt[gt.image < _SAMPLE]
+    originals = _without_copies(sample)
+    copies = len(sample) - len(originals)
+    possible_copies = len(with_ancestors(originals)) - len(originals)
+    return _without_copies(gt) if copies > possible_copies / 2 else gt
+
+
+def _without_copies(gt: GroundTruth) -> GroundTruth:
+    """Drop one equal box of each of a box's ancestors, the most specific classes first."""
+    ancestors = [line[1:] for line in lineages(gt.parents, len(gt.classes))]
+    place = np.unique(np.c_[gt.image, gt.box, gt.crowd], axis=0, return_inverse=True)[1]
+    keys, key_of_box, count = np.unique(
+        place * len(gt.classes) + gt.label, return_inverse=True, return_counts=True
+    )
+    label, originals = keys % len(gt.classes), count.copy()
+    depth = np.array([len(above) for above in ancestors], int)[label]
+    for level in range(depth.max(initial=0), 0, -1):
+        sources = np.flatnonzero((depth == level) & (originals > 0))
+        rows, ancestor = expand(label[sources], ancestors)
+        sources = sources[rows]
+        copies = positions(keys[sources] - label[sources] + ancestor, keys)
+        np.subtract.at(originals, copies[copies >= 0], originals[sources[copies >= 0]])
+    _, kept = ranges(np.cumsum(count) - count, originals.clip(min=0))
+    return gt[np.sort(np.argsort(key_of_box, kind="stable")[kept])]
 
 
 def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ import numpy as np
 from probdet.data.boxes import area
 from probdet.data.csv_file import read_rows
 from probdet.data.ground_truth import Classes, GroundTruth, Images, VerifiedLabels
+from probdet.data.hierarchy import MissingLabels, unexpanded
 from probdet.data.json_file import read_json
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike, read_text
@@ -22,6 +24,9 @@ _COMPANIONS = {
     "class-names": r".*class.*desc.*\.csv|classes\.csv",
     "hierarchy": r".*hierarchy.*\.json",
 }
+# What the official file names of each release have in them. The first that fits holds.
+_RELEASES = {"challenge": r"challenge|[^\d]500[^\d]", "full": r"boxable|annotations-|oidv\d|_600_"}
+_OTHER_TASKS = re.compile(r"segment|vrd|relationship")
 
 
 class _Node(msgspec.Struct, rename="pascal"):
@@ -61,7 +66,7 @@ def read(
     index = {key: number for number, key in enumerate(sorted(names))}
     label = np.array([index.get(key, -1) for key in seen], np.int64)
     verified = verified.replace(label=label[verified.label])
-    return GroundTruth(
+    gt = GroundTruth(
         image=image,
         label=label[code],
         box=box,
@@ -75,21 +80,48 @@ def read(
         source=str(path),
         files=tuple(Path(file) for file in (path, labels, class_names, hierarchy) if file),
     )
+    return unexpanded(gt)
 
 
 def _companion(boxes: Path, kind: str) -> Path | None:
-    def same_split(file: Path) -> bool:
-        ours, theirs = (set(_SPLIT.findall(f.name.lower())) for f in (boxes, file))
-        return not ours or not theirs or ours == theirs
+    """Find the file of this kind that is of the same split and release as the boxes."""
 
+    def marks(pattern: str | re.Pattern[str], file: Path) -> set[str]:
+        return set(re.findall(pattern, file.name.lower()))
+
+    def fits(file: Path) -> bool:
+        splits, releases = [marks(_SPLIT, f) for f in (boxes, file)], {release, _release(file)}
+        return (
+            re.fullmatch(_COMPANIONS[kind], file.name.lower()) is not None
+            and file.name != boxes.name
+            and not file.name.startswith(".")
+            and (not all(splits) or splits[0] == splits[1])
+            # Releases share their label names, but each has verified other labels.
+            and (kind != "labels" or len(releases - {None}) < 2)
+        )
+
+    release = _release(boxes)
     beside = [*boxes.parent.iterdir(), *boxes.absolute().parent.parent.glob("metadata/*")]
-    found = [f for f in beside if re.fullmatch(_COMPANIONS[kind], f.name.lower()) and same_split(f)]
-    found = sorted(f for f in found if f.name != boxes.name and not f.name.startswith("."))
-    found = [file for file in found if "boxable" in file.name] or found
-    if len(found) > 1:
-        names = first_few(file.name for file in found)
+    files = sorted(filter(fits, beside))
+    mixed = any(_release(file) == "challenge" for file in (boxes, *files))
+    preferences: list[Callable[[Path], bool]] = [
+        lambda file: mixed and _release(file) == release,
+        lambda file: marks(_OTHER_TASKS, file) == marks(_OTHER_TASKS, boxes),
+        lambda file: bool(marks(r"20\d\d", file) & marks(r"20\d\d", boxes)),
+        lambda file: "boxable" in file.name and (release == "full" or not mixed),
+        lambda file: "expanded" not in file.name,  # the same labels, if the other is there too
+    ]
+    for preferred in preferences:
+        files = list(filter(preferred, files)) or files
+    if len(files) > 1:
+        names = first_few(file.name for file in files)
         raise InputError(f"{boxes}: {names} could each be its {kind} file; name one with --{kind}.")
-    return found[0] if found else None
+    return files[0] if files else None
+
+
+def _release(file: Path) -> str | None:
+    name = file.name.lower()
+    return next((key for key, pattern in _RELEASES.items() if re.search(pattern, name)), None)
 
 
 def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[np.ndarray]:
@@ -109,8 +141,11 @@ def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[n
 
 
 def _labels(path: Path | None, images: dict[str, int], labels: dict[str, int]) -> VerifiedLabels:
-    parts = [VerifiedLabels(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))]
-    for rows in read_rows(path, ("ImageID", "LabelName", "Confidence")) if path else ():
+    no_rows = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool)
+    if path is None:
+        return MissingLabels(*no_rows)
+    parts = [VerifiedLabels(*no_rows)]
+    for rows in read_rows(path, ("ImageID", "LabelName", "Confidence")):
         present = rows.numbers("Confidence")
         rows.refuse(~np.isin(present, (0, 1)), "Confidence", "use the verified labels, 1 or 0.")
         image, label = rows.codes("ImageID", images), rows.codes("LabelName", labels)
@@ -139,13 +174,22 @@ def _names(path: Path) -> dict[str, str]:
 
 def _parents(path: Path) -> dict[str, list[str]]:
     """Each class's superclasses. A part is not a subclass, and the root is not a class."""
-    root = read_json(path, _Node, "an Open Images hierarchy")
     parents: dict[str, set[str]] = defaultdict(set)
-    pending = [*root.subcategory, *root.part]
-    while pending:
-        node = pending.pop()
+    for node in _nodes(path):
         parents.setdefault(node.label_name, set())
         for child in node.subcategory:
             parents[child.label_name].add(node.label_name)
+    return {key: sorted(above) for key, above in parents.items()}
+
+
+def read_parts(hierarchy: Path) -> list[tuple[str, str]]:
+    """Return the label names of each whole and part, such as Person and Human body."""
+    return [(node.label_name, part.label_name) for node in _nodes(hierarchy) for part in node.part]
+
+
+def _nodes(hierarchy: Path) -> Iterator[_Node]:
+    root = read_json(hierarchy, _Node, "an Open Images hierarchy")
+    pending = [*root.subcategory, *root.part]
+    while pending:
+        yield (node := pending.pop())
         pending += [*node.subcategory, *node.part]
-    return {key: sorted(found) for key, found in parents.items()}

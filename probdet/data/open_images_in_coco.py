@@ -1,8 +1,11 @@
 """Open Images' ground truth, expressed in COCO's classes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from probdet.data.coco_classes import COCO_CLASSES
+from probdet.data.columns import Id
 from probdet.data.ground_truth import Classes, GroundTruth, VerifiedLabels
 from probdet.data.hierarchy import expanded_labels, lineages
 
@@ -25,6 +28,28 @@ _OPEN_IMAGES_NAME = {
 }
 _NOT_IN_COCO = ("coffee table",)  # below a mapped class, Table, but not a dining table
 
+# Open Images' classes whose images may show one of COCO's, whichever hierarchy file is at hand.
+_RELATED_TO_COCO = {
+    "wider": "animal, mammal, carnivore, vehicle, land vehicle, watercraft, aircraft, food, "
+    "fast food, dessert, baked goods, pastry, fruit, vegetable, plant, furniture, kitchenware, "
+    "kitchen utensil, tableware, kitchen appliance, home appliance, plumbing fixture, "
+    "office supplies, sports equipment, racket, toy, tool, container, weapon, telephone, "
+    "traffic sign, clothing, fashion accessory, glove, luggage and bags, personal care",
+    "narrower": "man, woman, boy, girl, limousine, van, barge, gondola, canoe, football, "
+    "cricket ball, volleyball, tennis ball, rugby ball, sofa bed, loveseat, infant bed, "
+    "studio couch, kitchen & dining room table, alarm clock, digital clock, wall clock, hamburger, "
+    "submarine sandwich, brown bear, panda, polar bear, magpie, woodpecker, blue jay, ostrich, "
+    "penguin, raven, chicken, eagle, owl, duck, canary, goose, swan, falcon, parrot, sparrow, "
+    "turkey",
+    "part": "human body, human eye, human head, human face, human mouth, human ear, human nose, "
+    "human hair, human hand, human foot, human arm, human leg, human beard, skull, auto part, "
+    "vehicle registration plate, wheel, tire, seat belt, bicycle wheel",
+    "near-synonym": "taxi, ambulance, golf cart, jet ski, bull, mule, mug, measuring cup, "
+    "mixing bowl, kitchen knife, dagger, ladle, golf ball, briefcase, computer monitor, "
+    "coffee table, desk, stool, wheelchair, gas stove, flowerpot, muffin, stationary bicycle, "
+    "drink, beer, cocktail, coffee, juice, tea, wine",
+}
+
 
 def plain_name(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
@@ -45,6 +70,28 @@ def class_map(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> np.ndarray:
     direct |= {i: -1 for i, name in enumerate(gt.classes.names) if plain_name(name) in _NOT_IN_COCO}
     lines = lineages(gt.parents, len(gt.classes))
     return np.array([next((direct[a] for a in line if a in direct), -1) for line in lines], int)
+
+
+def may_show_coco_class(gt: GroundTruth, parts: Sequence[tuple[str, str]]) -> np.ndarray:
+    """Return a (K,) mask of the classes that are, or may come with, one of COCO's.
+
+    Args:
+        parts: the label names of wholes and their parts, from the hierarchy.
+    """
+    ids, lines = gt.classes.ids, lineages(gt.parents, len(gt.classes))
+
+    def listed_as(*kinds: str) -> set[Id]:
+        names = {name for kind in kinds for name in _RELATED_TO_COCO[kind].split(", ")}
+        return {ids[i] for i, name in enumerate(gt.classes.names) if plain_name(name) in names}
+
+    mapped = np.flatnonzero(class_map(gt) >= 0)
+    wider = listed_as("wider") | {ids[ancestor] for label in mapped for ancestor in lines[label]}
+    close = listed_as("narrower", "part", "near-synonym") | {ids[label] for label in mapped}
+    while new := {part for whole, part in parts if whole in close | wider} - close:
+        close |= new
+    # A subclass of a close class is close. One of a wider class need not be: a tree is a plant.
+    related = (ids[line[0]] in wider or any(ids[i] in close for i in line) for line in lines)
+    return np.fromiter(related, bool)
 
 
 def in_coco_classes(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> GroundTruth:

@@ -13,7 +13,9 @@ from pyarrow import csv
 
 from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.ground_truth import GroundTruth
-from probdet.data.open_images_in_coco import class_map
+from probdet.data.hierarchy import lacks_verified_labels
+from probdet.data.open_images import read_parts
+from probdet.data.open_images_in_coco import class_map, may_show_coco_class
 from probdet.errors import InputError
 from probdet.files import PathLike
 
@@ -22,6 +24,7 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
     """Write `shifted/`, `ood/` and `manifest.json` into a new folder. Returns the manifest.
 
     An image is shifted if a box or a positive label is of a class that maps to one of COCO's.
+    It is out of distribution if none is of a class that may come with one. Others are in neither.
     """
     if gt.verified is None or not gt.relative:
         raise InputError(f"{gt.source} is not an Open Images box CSV.")
@@ -29,10 +32,16 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty; choose a new folder.")
     target, present = class_map(gt), gt.verified[gt.verified.present]
-    shifted = np.zeros(len(gt.images), bool)
-    for table in (gt, present):
-        shifted[table.image[target[table.label] >= 0]] = True
-    splits = {"shifted": gt.on_images(shifted), "ood": gt.on_images(~shifted)}
+    image, label = np.r_[gt.image, present.image], np.r_[gt.label, present.label]
+
+    def showing(classes: np.ndarray) -> np.ndarray:
+        return np.bincount(image[classes[label]], minlength=len(gt.images)) > 0
+
+    hierarchy = _hierarchy_file(gt)
+    shifted = showing(target >= 0)
+    ood = ~showing(may_show_coco_class(gt, read_parts(hierarchy) if hierarchy else []))
+    splits = {"shifted": gt.on_images(shifted), "ood": gt.on_images(ood)}
+    neither = gt.images.id[~shifted & ~ood]
     manifest = {
         "version": 1,
         "sources": {path.name: _sha256(path) for path in gt.files},
@@ -45,6 +54,7 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
             name: {"images": len(part.images), "boxes": len(part), "ids": sorted(part.images.id)}
             for name, part in splits.items()
         },
+        "neither": {"images": len(neither), "ids": sorted(neither)},
     }
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
@@ -54,6 +64,10 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
         (staged / "manifest.json").write_text(json.dumps(manifest, indent=1))
         staged.replace(out)
     return manifest
+
+
+def _hierarchy_file(gt: GroundTruth) -> Path | None:
+    return next((path for path in gt.files if path.suffix.lower() == ".json"), None)
 
 
 def _sha256(path: Path) -> str:
@@ -73,8 +87,9 @@ def _write(gt: GroundTruth, folder: Path) -> None:
 
     x1, y1, x2, y2 = gt.box.T
     write("bbox.csv", gt, XMin=x1, XMax=x2, YMin=y1, YMax=y2, IsGroupOf=gt.crowd.astype(int))
-    write("labels.csv", gt.verified, Confidence=gt.verified.present.astype(int))
+    if not lacks_verified_labels(gt):
+        write("labels.csv", gt.verified, Confidence=gt.verified.present.astype(int))
     names = pa.table({"LabelName": labels, "DisplayName": gt.classes.names})
     csv.write_csv(names, folder / "class-descriptions.csv")
-    for path in (path for path in gt.files if path.suffix.lower() == ".json"):
-        shutil.copyfile(path, folder / "hierarchy.json")
+    if hierarchy := _hierarchy_file(gt):
+        shutil.copyfile(hierarchy, folder / "hierarchy.json")
