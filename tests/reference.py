@@ -8,11 +8,14 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from probdet.data import Classes, GroundTruth, Images, Predictions
 
-def pycocotools_evaluation(gt_path, predictions_path):
+
+def pycocotools_evaluation(gt_path, predictions_path, limit=100):
     with contextlib.redirect_stdout(io.StringIO()):
         gt = COCO(str(gt_path))
         evaluation = COCOeval(gt, gt.loadRes(str(predictions_path)), "bbox")
+        evaluation.params.maxDets[-1] = limit
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
@@ -54,6 +57,38 @@ def partition_counts(gt, predictions, tau):
             taken.add(nearest)
     counts["missed"] = (~gt.crowd).sum() - len(touched)
     return counts
+
+
+def best_f1_threshold(gt, predictions):
+    """The highest score of greatest F1, with greedy matching within classes at an IoU of 0.5."""
+    taken, outcomes = set(), []
+    for d in np.argsort(-predictions.score, kind="stable"):
+        box = predictions.mean[d]
+        here = gt.images.id[gt.image] == predictions.image_id[d]
+        own = np.flatnonzero(here & (gt.classes.id_column[gt.label] == predictions.category_id[d]))
+        free = [(iou(box, gt.box[o]), o) for o in own if not gt.crowd[o] and o not in taken]
+        value, nearest = max(free, default=(0, None))
+        if value >= 0.5:
+            taken.add(nearest)
+        elif any(gt.crowd[o] and shared(box, gt.box[o]) >= area(box) / 2 for o in own):
+            continue
+        outcomes.append((predictions.score[d], value >= 0.5))
+
+    def f1(threshold):
+        kept = [correct for score, correct in outcomes if score >= threshold]
+        return 2 * sum(kept) / (len(kept) + (~gt.crowd).sum())
+
+    return max({score for score, _ in outcomes}, key=lambda score: (f1(score), score))
+
+
+def perfect_crowd(objects, classes=1):
+    """One image with a grid of objects of the first class, and an exact detection of each."""
+    corner = 30.0 * np.stack(np.divmod(np.arange(objects), 60), 1) + 5
+    box, zeros = np.hstack([corner, corner + 20]), np.zeros(objects, int)
+    images = Images.of([1], ["1.jpg"], [2000], [2000])
+    names = Classes(tuple(range(1, classes + 1)), tuple("abc"[:classes]))
+    gt = GroundTruth(zeros, zeros, box, np.full(objects, 400.0), zeros > 0, images, names)
+    return gt, Predictions(zeros + 1, zeros + 1, np.linspace(0.99, 0.6, objects), box)
 
 
 def assert_close(found, expected, tolerance, energy_tolerance=None, path=""):

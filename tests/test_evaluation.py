@@ -6,7 +6,14 @@ import sys
 import numpy as np
 import pytest
 from calibration import lower_bound_scaling_ce
-from reference import assert_close, iou, partition_counts, pycocotools_evaluation
+from reference import (
+    assert_close,
+    best_f1_threshold,
+    iou,
+    partition_counts,
+    perfect_crowd,
+    pycocotools_evaluation,
+)
 from workload import make_workload
 
 import probdet
@@ -78,6 +85,65 @@ def test_partitions_follow_the_plain_rules(seed):
         ]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_threshold_has_the_best_f1_under_any_increasing_map(seed):
+    gt, found = make_workload(12, classes=3, detections=30, seed=seed)
+    gt = gt.replace(crowd=np.random.default_rng(seed).random(len(gt)) < 0.2)
+    found = found.replace(score=found.score.round(1 + seed % 2))  # so that there are ties
+    report = probdet.evaluate(gt, found)
+    assert report.score_threshold == best_f1_threshold(gt, found)
+    mapped = probdet.evaluate(gt, found.replace(score=7 * found.score**3 - 5))
+    assert mapped.details.kept.row.tolist() == report.details.kept.row.tolist()
+
+
+def test_calibration_takes_the_same_threshold():
+    gt, found = make_workload(120, classes=3, detections=12)
+    assert probdet.Calibration.fit(gt, found).score_threshold == best_f1_threshold(gt, found)
+
+
+@pytest.mark.parametrize(("protocol", "proper"), [("default", True), ("harakeh2021", False)])
+def test_sigmoid_scores_see_the_wrong_classes(protocol, proper):
+    gt, found = perfect_crowd(4, classes=3)
+
+    def scores(row):
+        probs = np.tile(np.float32(row), (4, 1))
+        report = probdet.evaluate(gt, found.replace(probs=probs), protocol=protocol)
+        return [report.partitions["true_positive"][name] for name in ("cls_nll", "cls_brier")]
+
+    honest, raised = scores([0.8, 0.1, 0.3]), scores([0.8, 0.8, 0.8])
+    if proper:
+        assert honest == pytest.approx([-np.log(0.8 * 0.9 * 0.7), 0.04 + 0.01 + 0.09])
+        assert raised == pytest.approx([-np.log(0.8 * 0.2 * 0.2), 0.04 + 0.64 + 0.64])
+    else:
+        assert honest == raised == pytest.approx([-np.log(0.8), 2 * 0.04])
+
+
+@pytest.mark.parametrize("objects", [150, 3000])
+def test_a_perfect_detector_is_perfect_in_a_crowded_scene(objects):
+    gt, found = perfect_crowd(objects)
+    report = probdet.evaluate(gt, found, metrics=["olrp", "laece"])
+    assert [report.ap[name] for name in ("AP", "AP50", "APs", "AR100")] == pytest.approx([1] * 4)
+    assert report.per_class[0]["AP"] == pytest.approx(1)
+    assert (report.counts["true_positive"], report.counts["missed"]) == (objects, 0)
+    assert report.further["olrp"]["olrp"] == pytest.approx(0, abs=1e-9)
+    assert list(report.further["laece"].values()) == pytest.approx([1 - found.score.mean()] * 3)
+    assert "no detection is left out" in str(report)
+
+
+def test_crowded_ap_equals_pycocotools_without_its_limit(tmp_path):
+    gt, found = make_workload(2, classes=2, objects=200, detections=500)
+    files = tmp_path / "gt.json", tmp_path / "found.json"
+    coco.write(gt, files[0])
+    probdet.write_predictions(found, files[1])
+    theirs = pycocotools_evaluation(*files, limit=500)
+    expected = [theirs.eval["precision"][..., 0, -1].mean(), *theirs.stats[1:]]
+    np.testing.assert_allclose(list(probdet.evaluate(*files).ap.values()), expected, atol=1e-12)
+
+    published = probdet.evaluate(*files, protocol="harakeh2021")
+    np.testing.assert_allclose(list(published.ap.values()), pycocotools_evaluation(*files).stats)
+    assert "which lowers AP" in str(published)
+
+
 def test_best_overlaps_equal_brute_force_across_blocks():
     rng = np.random.default_rng(0)
     corners = rng.integers(-20, 60, (1200, 2))
@@ -126,9 +192,8 @@ def test_classes_join_by_name_not_by_position():
     flipped = gt.replace(
         label=2 - gt.label, classes=type(gt.classes)((7, 8, 9), gt.classes.names[::-1])
     )
-    assert_close(
-        probdet.evaluate(flipped, found).partitions, probdet.evaluate(gt, found).partitions, 1e-6
-    )
+    reports = (probdet.evaluate(truth, found, score_threshold=0.1) for truth in (flipped, gt))
+    assert_close(*(report.partitions for report in reports), 1e-6)
 
     renamed = gt.replace(classes=type(gt.classes)((1, 2, 3), ("class 0", "class 1", "other")))
     with pytest.raises(probdet.InputError, match="--class-map"):

@@ -26,10 +26,9 @@ from probdet.data.columns import Id
 from probdet.data.stored import Stored
 from probdet.data.validation import refuse
 from probdet.errors import InputError
-from probdet.evaluation.coco_ap import CocoEvaluation
 from probdet.evaluation.matching import on_objects
-from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.scores import residuals
+from probdet.evaluation.verdicts import best_f1_threshold
 from probdet.files import PathLike
 
 MIN_BOXES = 20  # fewer say nothing about a 95% region
@@ -64,8 +63,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         _check_scores(predictions)
         found, features = align(gt, predictions, **alignment), Features(predictions)
         if score_threshold is None:
-            best = CocoEvaluation(found).best_f1_scores()
-            score_threshold = PROTOCOLS["default"].mean_threshold(best) or 0.0
+            score_threshold = best_f1_threshold(found) or 0.0
         matches = on_objects(found)
         rows, residual = found.row[matches.detection], residuals(found, matches)
         confident = predictions.score[rows] >= score_threshold

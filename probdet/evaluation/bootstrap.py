@@ -22,6 +22,10 @@ class Interval(NamedTuple):
         """For a figure with limits, which the shift for bias may have crossed."""
         return Interval(self.value, *np.clip([self.low, self.high], least, most))
 
+    @property
+    def excludes_zero(self) -> bool:
+        return bool(self.low > 0 or self.high < 0)
+
 
 def resamples(images: int, count: int, seed: int = 0) -> Iterator[np.ndarray]:
     """Blocks of (I, B) weights, `count` columns in all."""
@@ -31,13 +35,26 @@ def resamples(images: int, count: int, seed: int = 0) -> Iterator[np.ndarray]:
         yield np.stack([np.bincount(d, minlength=images).astype(np.float32) for d in draws], 1)
 
 
-def interval(value: float, resampled: np.ndarray, confidence: float = 0.95) -> Interval:
-    """Percentiles, shifted by the resamples' bias: repeated images inflate AP in all of them."""
+def interval(
+    value: float, resampled: np.ndarray, confidence: float = 0.95, images: int | None = None
+) -> Interval:
+    """Percentiles, shifted by the resamples' bias: repeated images inflate AP in all of them.
+
+    Given the number of `images`, it is widened as Student's interval is against the normal one,
+    since a few images understate their own spread. One image then gives no bounds at all.
+    """
     resampled = resampled[np.isfinite(resampled)]
     if not len(resampled):
         return Interval(value, np.nan, np.nan)
-    tails = np.quantile(resampled, [(1 - confidence) / 2, (1 + confidence) / 2])
-    return Interval(value, *(value + (tails - resampled.mean())))
+    if images == 1:
+        return Interval(value, -np.inf, np.inf)
+    upper = (1 + confidence) / 2
+    reach = np.quantile(resampled, [1 - upper, upper]) - resampled.mean()
+    if images is not None:
+        from scipy.special import ndtri, stdtrit  # slow to import
+
+        reach *= stdtrit(images - 1, upper) / ndtri(upper) * np.sqrt(images / (images - 1))
+    return Interval(value, *(value + reach))
 
 
 class Mean:

@@ -6,7 +6,7 @@ import numpy as np
 
 from probdet.data import Aligned
 from probdet.data.boxes import iou, share_inside
-from probdet.data.hierarchy import is_verified, with_ancestors
+from probdet.data.hierarchy import is_verified, lacks_verified_labels, with_ancestors
 from probdet.evaluation.matching import best_of_class, rank_by_class
 from probdet.evaluation.overlaps import first_of_each
 
@@ -35,9 +35,14 @@ def challenge_verdicts(found: Aligned) -> ChallengeVerdicts:
 
 
 def challenge_ap(found: Aligned) -> np.ndarray:
-    """(K,) the area under each class's precision envelope, or NaN without objects."""
-    counts, correct = challenge_verdicts(found)
+    """(K,) the area under each class's precision envelope, or NaN without objects.
+
+    All are NaN without the verified labels, which are what makes most false positives count.
+    """
     classes = len(found.gt.classes)
+    if lacks_verified_labels(found.gt):
+        return np.full(classes, np.nan)
+    counts, correct = challenge_verdicts(found)
     objects = np.bincount(with_ancestors(found.gt).label, minlength=classes)
     areas = []
     for rows in rank_by_class(found, found.row):

@@ -20,19 +20,36 @@ LIMIT = 100  # detections of one class in one image
 _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
+def is_crowded(gt: GroundTruth) -> bool:
+    """Return whether some image has more objects of one class than COCO counts detections."""
+    objects = objects_to_find(gt)
+    counts = np.unique(objects.image * len(gt.classes) + objects.label, return_counts=True)[1]
+    return bool(counts.max(initial=0) > LIMIT)
+
+
+def detection_limit(detections: Aligned) -> int:
+    """Return how many detections of a class count in an image: 100, or all on crowded data."""
+    return max(len(detections), LIMIT) if is_crowded(detections.gt) else LIMIT
+
+
 class CocoEvaluation:
-    def __init__(self, found: Aligned) -> None:
+    """COCO's figures, from the `limit` best detections of each class in each image."""
+
+    def __init__(self, found: Aligned, limit: int) -> None:
         self.gt = found.gt
         verified = is_verified(found.gt, found.image, found.label)
-        self._coco = run_coco(found, slice(None) if verified.all() else verified)
+        self._coco = run_coco(found, slice(None) if verified.all() else verified, limit)
 
     def summary(self) -> dict[str, float | None]:
         """COCO's twelve numbers. None stands for no objects of that size, or unknown sizes."""
         self._coco.summarize()
+        # COCO's summary looks for the first at a limit of 100, whatever the limit is.
+        per_class = self.per_class()
+        values = [-1 if np.isnan(per_class).all() else np.nanmean(per_class), *self._coco.stats[1:]]
         unsized = self.gt.verified is not None and not self.gt.images.width[self.gt.image].all()
         return {
             name: None if value < 0 or (unsized and name[-1] in "sml") else float(value)
-            for name, value in zip(_NAMES, self._coco.stats, strict=True)
+            for name, value in zip(_NAMES, values, strict=True)
         }
 
     def per_class(self) -> np.ndarray:
@@ -52,10 +69,10 @@ class CocoEvaluation:
 def run_coco(
     found: Aligned,
     rows: np.ndarray | slice,
+    limit: int,
     taus: Sequence[float] | None = None,
-    limit: int = LIMIT,
 ) -> COCOeval:
-    """On those rows. With `taus`, only at those thresholds, for all sizes and for `limit`."""
+    """Evaluate those rows. With `taus`, only at those IoU thresholds and not by size."""
     rank = image_rank(found.gt)
     boxes, columns = to_xywh(found.mean[rows]), (found.score[rows], found.label[rows])
     table = np.column_stack([rank[found.image[rows]], boxes, *columns])
@@ -63,6 +80,7 @@ def run_coco(
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
     coco = COCOeval(truth, results, "bbox", print_function=lambda line: None)
+    coco.params.maxDets = [1, 10, limit]
     if taus is not None:
         params = coco.params
         params.iouThrs, params.maxDets = np.array(taus), [limit]

@@ -1,23 +1,58 @@
 """Several sets of predictions side by side, with paired bootstrap intervals over images."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from probdet.data import GroundTruth, Predictions, read_ground_truth, read_predictions
+from probdet.data import (
+    Aligned,
+    GroundTruth,
+    Predictions,
+    align,
+    read_ground_truth,
+    read_predictions,
+)
+from probdet.data.fitted_images import fitted_images
 from probdet.errors import InputError
 from probdet.evaluation import bootstrap
-from probdet.evaluation.evaluator import evaluate
+from probdet.evaluation.evaluator import check_has_images, evaluate_aligned
+from probdet.evaluation.overlaps import first_of_each
 from probdet.evaluation.report import Report, plain
 from probdet.evaluation.resampled_report import ResampledReport
 from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
 from probdet.files import PathLike
 from probdet.progress import progress
+
+_ROUNDING = 1e-6  # figures this close, relatively, differ only by how their files were stored
+
+
+class Scale(NamedTuple):
+    """A figure's bounds, and the value that it is better to be nearer to, if there is one."""
+
+    least: float
+    most: float
+    ideal: float | None
+
+
+SCALES = {
+    **dict.fromkeys(("AP", "AP50", "AP75", "challenge_AP"), Scale(0, 1, ideal=np.inf)),
+    **{f"coverage_{level}": Scale(0, 1, ideal=level / 100) for level in (50, 90, 95)},
+    **dict.fromkeys(
+        ("reg_energy", "cls_nll", "cls_brier", "false_positives_per_image"),
+        Scale(0, np.inf, ideal=-np.inf),
+    ),
+    "reg_nll": Scale(-np.inf, np.inf, ideal=-np.inf),
+    "missed_share": Scale(0, 1, ideal=-np.inf),
+    # Narrow boxes are a merit only if they are right, which the proper scores judge.
+    "reg_entropy": Scale(-np.inf, np.inf, ideal=None),
+    "sigma": Scale(0, np.inf, ideal=None),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,11 +60,14 @@ class Comparison:
     """
     Attributes:
         metrics: by metric and then by name: `value`, `low` and `high`. All but the first also have
-            a `difference` from the first, with those three and whether it is `significant`.
+            a `difference` from the first, with those three and whether it is `significant`, and
+            `better`: the name of the better of the two, or None if neither is shown to be.
+        shared_objects: how many objects all sets find. Box and class scores are of these.
     """
 
     reports: dict[str, Report]
     metrics: dict[str, dict[str, dict[str, Any]]]
+    shared_objects: int
     resamples: int
     confidence: float
 
@@ -39,14 +77,27 @@ class Comparison:
 
     def rows(self) -> tuple[list[str], list[list[str]]]:
         first, *others = self.reports
-        header = ["Metric", first, *(cell for name in others for cell in (name, "difference"))]
-        rows = []
-        for metric, entries in self.metrics.items():
-            cells = (e for entry in entries.values() for e in (entry, entry.get("difference")) if e)
-            rows.append([LABELS.get(metric, metric), *map(estimate, cells)])
-        cut, *cuts = (number(report.score_threshold) for report in self.reports.values())
-        rows.append(["score threshold", cut, *(cell for other in cuts for cell in (other, ""))])
-        return header, rows
+        header = ["Metric", first]
+        thresholds = ["score threshold", number(self.reports[first].score_threshold)]
+        rows = {key: [LABELS.get(key, key), estimate(e[first])] for key, e in self.metrics.items()}
+        for name in others:
+            header += [name, "difference", "better"]
+            thresholds += [number(self.reports[name].score_threshold), "", ""]
+            for key, row in rows.items():
+                entry = self.metrics[key][name]
+                row += [estimate(entry), estimate(entry["difference"]), entry["better"] or ""]
+        return header, [*rows.values(), thresholds]
+
+    def conclusions(self) -> Iterator[str]:
+        """Yield sentences on where each set is better than the first, and where the first is."""
+        first, *others = self.reports
+        for name in others:
+            better = {LABELS.get(key, key): e[name]["better"] for key, e in self.metrics.items()}
+            if not any(better.values()):
+                yield f"Neither {first} nor {name} is better in any figure, beyond chance."
+            for winner, loser in ((name, first), (first, name)):
+                if labels := [label for label in better if better[label] == winner]:
+                    yield f"{winner} is better than {loser}, beyond chance: {', '.join(labels)}."
 
     @property
     def notes(self) -> list[str]:
@@ -54,19 +105,16 @@ class Comparison:
         method = (
             f"{self.confidence:.0%} intervals from {self.resamples} paired resamples of "
             f"{report.images} images. Differences are from {first}; * marks those whose interval "
-            "excludes 0, with no correction for the number of rows."
+            "excludes 0, with no correction for the number of rows. Box and class scores are of "
+            f"the {self.shared_objects} objects that every file finds, each by its top-scoring "
+            "detection. Coverage is better nearer its level; entropy and sigma have no better side."
         )
-        if len({report.score_threshold for report in self.reports.values()}) > 1:
-            method += (
-                " The thresholds differ, and keeping fewer detections improves box and class "
-                "scores by itself: read them with the share missed, or give one threshold."
-            )
         own = (f"{name}: {note}" for name, r in self.reports.items() for note in r.notes)
         return [method, *own]
 
     def table(self, markdown: bool = False) -> str:
-        notes = (escaped(note, markdown) for note in self.notes)
-        return "\n\n".join([table(*self.rows(), markdown), *notes])
+        sentences = (escaped(text, markdown) for text in (*self.conclusions(), *self.notes))
+        return "\n\n".join([table(*self.rows(), markdown), *sentences])
 
     def __repr__(self) -> str:
         return self.table()
@@ -79,49 +127,114 @@ def compare(
     resamples: int = 1000,
     confidence: float = 0.95,
     seed: int = 0,
+    images: PathLike | None = None,
+    class_map: Mapping[str, str] | None = None,
+    keep_fitted: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Compare each set with the first. `options` are those of `evaluate`."""
+    """Compare each set of predictions with the first, on the same images and the same objects.
+
+    Args:
+        predictions: two or more sets, with names if given as a mapping.
+        resamples, confidence, seed: of the bootstrap over images.
+        images, class_map, keep_fitted, options: as for `evaluate`. Images that any of the models
+            was fitted on are left out for all.
+    """
     if len(predictions) < 2 or resamples < 20 or not 0 < confidence < 1:
         raise InputError(
             "Give two or more predictions, 20 or more resamples and a confidence below 1."
         )
     named = predictions if isinstance(predictions, Mapping) else _named(predictions)
     gt, sets = read_ground_truth(gt), {name: read_predictions(p) for name, p in named.items()}
-    # Images that one model was fitted on are left out for all, so that the pairs hold.
-    fitted = next((p.metadata.fitted_on for p in sets.values() if p.metadata.fitted_on), None)
-    reports = {
-        name: evaluate(gt, p.with_metadata(fitted_on=fitted), **options) for name, p in sets.items()
-    }
+    check_has_images(gt)
+    aligned = {name: align(gt, p, images, class_map, keep_fitted=True) for name, p in sets.items()}
+    if not keep_fitted:
+        aligned = _without_any_fitted(aligned, sets)
+    reports = {name: evaluate_aligned(aligned[name], sets[name], **options) for name in sets}
 
+    rows = _rows_on_shared_objects(reports)
     figures = {
-        name: _figures(report, resamples, seed)
+        name: _figures(report, rows[name], resamples, seed)
         for name, report in progress(reports.items(), "Resampling", unit="file")
     }
-    first = next(iter(figures.values()))
-    metrics = {
-        key: {name: _entry(key, own[key], first[key], confidence) for name, own in figures.items()}
-        for key in first
-    }
-    return Comparison(reports, plain(metrics), resamples, confidence)
+    first, metrics = next(iter(reports)), {}
+    for key in figures[first]:
+        values = {name: own[key] for name, own in figures.items()}
+        metrics[key] = _entries(values, SCALES[key], confidence, reports[first].images)
+    return Comparison(reports, plain(metrics), len(rows[first]), resamples, confidence)
 
 
-def _figures(report: Report, resamples: int, seed: int) -> dict[str, np.ndarray]:
+def _without_any_fitted(
+    aligned: dict[str, Aligned], sets: dict[str, Predictions]
+) -> dict[str, Aligned]:
+    fitted = np.any([fitted_images(aligned[name].gt.images, sets[name]) for name in sets], 0)
+    if not fitted.any():
+        return aligned
+    if fitted.all():
+        raise InputError(
+            f"Between them, the models were fitted on all {len(fitted)} images of "
+            f"{next(iter(aligned.values())).gt.source}. Use other images, or --keep-fitted."
+        )
+    note = (
+        f"Left out {fitted.sum()} images that one of the models was fitted on (--keep-fitted "
+        "keeps them)."
+    )
+    return {name: own.on_images(~fitted).noting(note) for name, own in aligned.items()}
+
+
+def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]:
+    """For each report, its rows of `matches` on the objects that every report has a row on.
+
+    An object's row is that of its top-scoring detection, which no threshold can exchange for
+    another, and no increasing map of the scores.
+    """
+    rows, places = {}, {}
+    for name, report in reports.items():
+        _, kept, matches, _, _ = report.details
+        candidates = np.flatnonzero(report.details.on_object)
+        objects, detections = matches.object[candidates], matches.detection[candidates]
+        top = first_of_each(objects, -kept.score[detections], detections)
+        rows[name] = candidates[top]
+        # Objects are known by image and box, since mapping the classes can renumber them.
+        places[name] = list(map(tuple, np.c_[kept.gt.image, kept.gt.box][objects[top]].tolist()))
+    shared = sorted(reduce(set.intersection, map(set, places.values())))
+    row_at = {name: dict(zip(places[name], rows[name], strict=True)) for name in reports}
+    return {name: np.array([row_at[name][place] for place in shared], int) for name in reports}
+
+
+def _figures(report: Report, rows: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
     """For each metric, its value and then those in the resamples."""
-    resampled = ResampledReport(report)
+    resampled = ResampledReport(report, rows)
     once, drawn = np.ones((report.images, 1)), bootstrap.resamples(report.images, resamples, seed)
     blocks = [resampled(weights) for weights in chain([once], drawn)]
     return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
 
 
-def _entry(key: str, values: np.ndarray, baseline: np.ndarray, confidence: float) -> dict[str, Any]:
-    own = bootstrap.interval(values[0], values[1:], confidence)
-    entry: dict[str, Any] = (own.within(0, 1) if "AP" in key else own)._asdict()
-    if values is not baseline:
-        gaps = values - baseline
-        gap = bootstrap.interval(gaps[0], gaps[1:], confidence)
-        entry["difference"] = {**gap._asdict(), "significant": gap.low > 0 or gap.high < 0}
-    return entry
+def _entries(
+    values: dict[str, np.ndarray], scale: Scale, confidence: float, images: int
+) -> dict[str, dict[str, Any]]:
+    """One metric of `Comparison.metrics`, from each set's value and resampled values."""
+
+    def interval(series: np.ndarray) -> bootstrap.Interval:
+        return bootstrap.interval(series[0], series[1:], confidence, images)
+
+    entries: dict[str, dict[str, Any]] = {
+        name: interval(own).within(scale.least, scale.most)._asdict()
+        for name, own in values.items()
+    }
+    (first, baseline), *others = values.items()
+    span = scale.most - scale.least
+    for name, own in others:
+        gaps = np.where(np.isclose(own, baseline, rtol=_ROUNDING, atol=0), 0, own - baseline)
+        gap, better = interval(gaps).within(-span, span), None
+        if gap.excludes_zero and scale.ideal is not None:
+            # The larger of two figures is nearer the ideal if their midpoint lies below it.
+            midpoint = interval((own + baseline) / 2)
+            if not midpoint.low <= scale.ideal <= midpoint.high:
+                better = name if (gap.value > 0) == (midpoint.value < scale.ideal) else first
+        entries[name]["difference"] = {**gap._asdict(), "significant": gap.excludes_zero}
+        entries[name]["better"] = better
+    return entries
 
 
 def _named(sets: Sequence[PathLike | Predictions]) -> dict[str, PathLike | Predictions]:

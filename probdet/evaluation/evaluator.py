@@ -5,12 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from probdet.data import GroundTruth, Predictions, align, read_ground_truth, read_predictions
+from probdet.data import (
+    Aligned,
+    GroundTruth,
+    Predictions,
+    align,
+    read_ground_truth,
+    read_predictions,
+)
+from probdet.data.hierarchy import lacks_verified_labels
 from probdet.errors import InputError, check_choice
 from probdet.evaluation import further
 from probdet.evaluation.acceptance import acceptance
 from probdet.evaluation.challenge_ap import challenge_ap
-from probdet.evaluation.coco_ap import CocoEvaluation
+from probdet.evaluation.coco_ap import LIMIT, CocoEvaluation, is_crowded
 from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Details, Report, plain
 from probdet.evaluation.scores import mean, score_matches
@@ -35,32 +43,56 @@ def evaluate(
     """Score any detector's predictions.
 
     Args:
-        score_threshold: by default, the mean over classes of the score with the best F1.
+        score_threshold: by default, the one with the best F1 over all classes together.
         protocol: "default", or "harakeh2021" for comparing with published tables.
         metrics: further metrics by name, or ["all"].
         in_distribution: the same model's report on familiar images. It gives the default score
             threshold, and the `shift` section under `further`.
         images, class_map, keep_fitted: see `probdet.data.align`.
     """
+    gt = read_ground_truth(gt, masks="pdq" in further.chosen(metrics))
+    predictions = read_predictions(predictions)
+    check_has_images(gt)
+    return evaluate_aligned(
+        align(gt, predictions, images, class_map, keep_fitted),
+        predictions,
+        score_threshold=score_threshold,
+        protocol=protocol,
+        metrics=metrics,
+        in_distribution=in_distribution,
+    )
+
+
+def check_has_images(gt: GroundTruth) -> None:
+    if not len(gt.images):
+        raise InputError(f"{gt.source} lists no images.")
+
+
+def evaluate_aligned(
+    found: Aligned,
+    predictions: Predictions,
+    *,
+    score_threshold: float | None = None,
+    protocol: str = "default",
+    metrics: Sequence[str] = (),
+    in_distribution: Report | None = None,
+) -> Report:
+    """As `evaluate`, for `predictions` that `align` has already joined to their ground truth."""
     check_choice("protocol", protocol, PROTOCOLS)
     if score_threshold is not None and not np.isfinite(score_threshold):
         raise InputError(f"The score threshold must be a number, not {score_threshold}.")
-    metrics = further.chosen(metrics)
-    gt = read_ground_truth(gt, masks="pdq" in metrics)
-    predictions = read_predictions(predictions)
-    if not len(gt.images):
-        raise InputError(f"{gt.source} lists no images.")
-    found = align(gt, predictions, images, class_map, keep_fitted)
-
-    rules, coco, origin = PROTOCOLS[protocol], CocoEvaluation(found), "given"
+    rules, origin = PROTOCOLS[protocol], "given"
+    limit = rules.detection_limit(found)
+    coco = CocoEvaluation(found, limit)
     if score_threshold is None and in_distribution is not None:
         score_threshold, origin = in_distribution.score_threshold, "in-distribution"
     elif score_threshold is None:
-        score_threshold = rules.mean_threshold(coco.best_f1_scores())
-        origin = "no detection is correct" if score_threshold is None else "best F1 per class"
+        score_threshold = rules.threshold(found, coco)
+        origin = "no detection is correct" if score_threshold is None else rules.threshold_origin
     kept = found if score_threshold is None else found[rules.confidence(found) >= score_threshold]
     matches, missed = rules.match(kept)
-    details = Details(found, kept, matches, score_matches(kept, matches, rules.jitter), missed)
+    scores = score_matches(kept, matches, rules.class_scores, rules.jitter)
+    details = Details(found, kept, matches, scores, missed)
 
     ap, class_ap = coco.summary(), {"AP": coco.per_class()}
     if found.gt.verified is not None:
@@ -79,10 +111,31 @@ def evaluate(
         **probabilistic_sections(details, radii or GAUSSIAN_RADII, class_ap),
         **caveats(details, predictions),
     }
-    sections["further"], notes = further.compute(metrics, found, kept)
-    sections["notes"] += notes
+    sections["further"], notes = further.compute(further.chosen(metrics), found, kept)
+    sections["notes"] += _notes_on_ap(found, limit) + notes
     if "certificate" in predictions.metadata.applied and "accepted" in predictions.extras:
         sections["further"]["certificate"] = acceptance(found, predictions)
     if in_distribution is not None:
         sections["further"]["shift"] = against_familiar(details, in_distribution.details)
     return Report(**plain(sections), details=details)
+
+
+def _notes_on_ap(detections: Aligned, limit: int) -> list[str]:
+    notes = []
+    if is_crowded(detections.gt):
+        consequence = (
+            "so no detection is left out of AP or of AR100, where COCO's own tools count"
+            if limit >= len(detections)
+            else "which lowers AP: this protocol, unlike the default, counts"
+        )
+        notes.append(
+            f"An image has more than {LIMIT} objects of one class, {consequence} only the best "
+            f"{LIMIT} of a class in an image."
+        )
+    if lacks_verified_labels(detections.gt):
+        notes.append(
+            "challenge_AP is null, since no verified image-level labels of this release were "
+            "found; give them with --labels. Without them a detection is scored only in images "
+            "with a box of its class, so AP and the count of false positives flatter the model."
+        )
+    return notes

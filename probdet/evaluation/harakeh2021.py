@@ -1,8 +1,9 @@
-"""The matcher of Harakeh and Waslander's 2021 code, faults included, for comparing with tables."""
+"""The rules of Harakeh and Waslander's 2021 code, faults included, for comparing with tables."""
 
 import numpy as np
 
 from probdet.data import Aligned
+from probdet.evaluation.coco_ap import CocoEvaluation
 from probdet.evaluation.matching import (
     DUPLICATE,
     FALSE_POSITIVE,
@@ -14,6 +15,7 @@ from probdet.evaluation.matching import (
     Matches,
 )
 from probdet.evaluation.overlaps import first_of_each, overlapping
+from probdet.evaluation.scores import Scores, proper_class_scores
 
 
 def match(found: Aligned) -> tuple[Matches, np.ndarray]:
@@ -47,7 +49,16 @@ def confidence(found: Aligned) -> np.ndarray:
     return found.score if found.probs is None else found.probs[:, : len(found.gt.classes)].max(1)
 
 
-def mean_threshold(per_class: np.ndarray) -> float | None:
-    """Classes without ground truth enter the mean as -1."""
+def class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores:
+    """Sigmoids are scored on one probability, the label's or 1 - the largest. It is not proper."""
+    if softmax:
+        return proper_class_scores(probs, label, softmax)
+    p = np.column_stack([probs, 1 - probs.max(1).astype(float)])[np.arange(len(probs)), label]
+    return {"cls_nll": -np.log(p.clip(min=1e-12)), "cls_brier": 2 * (1 - p) ** 2}
+
+
+def threshold(coco: CocoEvaluation) -> float | None:
+    """The mean of each class's score of best F1. Classes without ground truth enter it as -1."""
+    per_class = coco.best_f1_scores()
     used = per_class[per_class != 0]
     return round(float(used.mean()), 4) if len(used) else None

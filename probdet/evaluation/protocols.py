@@ -1,4 +1,4 @@
-"""The choices in which evaluation protocols differ. Scoring is the same for all."""
+"""The choices in which evaluation protocols differ."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ import numpy as np
 
 from probdet.data import Aligned
 from probdet.evaluation import harakeh2021, matching
+from probdet.evaluation.coco_ap import LIMIT, CocoEvaluation, detection_limit
 from probdet.evaluation.matching import Matches
-
-
-def _mean_of_positive(per_class: np.ndarray) -> float | None:
-    return float(per_class[per_class > 0].mean()) if (per_class > 0).any() else None
+from probdet.evaluation.scores import ClassScores, proper_class_scores
+from probdet.evaluation.verdicts import best_f1_threshold
 
 
 @dataclass(frozen=True)
@@ -20,19 +19,32 @@ class Protocol:
     Attributes:
         match: pairs detections with objects, and marks the missed objects.
         confidence: what the score threshold applies to.
-        mean_threshold: one threshold from each class's best, which is -1 if it has no objects.
+        threshold, threshold_origin: the score threshold if none is given, and its name in reports.
+        detection_limit: how many detections of a class in an image count towards AP.
+        class_scores: the NLL and Brier score of class vectors.
         jitter: added to the covariance's diagonal for the box scores, in square pixels.
     """
 
     match: Callable[[Aligned], tuple[Matches, np.ndarray]] = matching.match
     confidence: Callable[[Aligned], np.ndarray] = lambda found: found.score
-    mean_threshold: Callable[[np.ndarray], float | None] = _mean_of_positive
+    threshold: Callable[[Aligned, CocoEvaluation], float | None] = lambda detections, coco: (
+        best_f1_threshold(detections)
+    )
+    threshold_origin: str = "best F1"
+    detection_limit: Callable[[Aligned], int] = detection_limit
+    class_scores: ClassScores = proper_class_scores
     jitter: float = 0.0
 
 
 PROTOCOLS = {
     "default": Protocol(),
     "harakeh2021": Protocol(
-        harakeh2021.match, harakeh2021.confidence, harakeh2021.mean_threshold, jitter=0.01
+        match=harakeh2021.match,
+        confidence=harakeh2021.confidence,
+        threshold=lambda detections, coco: harakeh2021.threshold(coco),
+        threshold_origin="best F1 per class",
+        detection_limit=lambda detections: LIMIT,
+        class_scores=harakeh2021.class_scores,
+        jitter=0.01,
     ),
 }

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from probdet.data import Aligned
-from probdet.data.hierarchy import with_ancestors
+from probdet.data.hierarchy import lacks_verified_labels, with_ancestors
 from probdet.evaluation.bootstrap import Mean
 from probdet.evaluation.challenge_ap import challenge_verdicts
 from probdet.evaluation.coco_ap import COCO_TAUS, image_rank, objects_to_find
 from probdet.evaluation.matching import FALSE_POSITIVE, rank_by_class
+from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Report
 from probdet.evaluation.resampled_ap import AveragePrecision
 from probdet.evaluation.scores import CLASS_SCORES, matched_scores
@@ -19,11 +20,16 @@ Statistic = Callable[[np.ndarray], np.ndarray]
 
 
 class ResampledReport:
-    """Maps image weights (I, B) to each figure's values (B,)."""
+    """Maps image weights (I, B) to each figure's values (B,).
 
-    def __init__(self, report: Report) -> None:
+    Args:
+        rows: those of `report.details.matches` that the box and class scores are means over.
+    """
+
+    def __init__(self, report: Report, rows: np.ndarray) -> None:
         found = report.details.everything
-        self._by_tau, self._others = _coco_ap(found), _challenge_ap(found) | _means(report)
+        self._by_tau = _coco_ap(found, PROTOCOLS[report.protocol].detection_limit(found))
+        self._others = _challenge_ap(found) | _means(report, rows)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         ap = np.array([at_tau(weights) for at_tau in self._by_tau])
@@ -31,17 +37,17 @@ class ResampledReport:
         return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
 
 
-def _coco_ap(found: Aligned) -> list[Statistic]:
+def _coco_ap(found: Aligned, limit: int) -> list[Statistic]:
     ranked = rank_by_class(found, image_rank(found.gt)[found.image])
     objects = objects_to_find(found.gt)
     return [
         AveragePrecision(found.image, ranked, objects, counts, correct, sampled=True)
-        for counts, correct, _ in verdicts_at(found, COCO_TAUS)
+        for counts, correct, _ in verdicts_at(found, COCO_TAUS, limit)
     ]
 
 
 def _challenge_ap(found: Aligned) -> dict[str, Statistic]:
-    if found.gt.verified is None:
+    if found.gt.verified is None or lacks_verified_labels(found.gt):
         return {}
     ranked, objects = rank_by_class(found, found.row), with_ancestors(found.gt)
     counts, correct = challenge_verdicts(found)
@@ -49,9 +55,9 @@ def _challenge_ap(found: Aligned) -> dict[str, Statistic]:
     return {"challenge_AP": ap}
 
 
-def _means(report: Report) -> dict[str, Statistic]:
+def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
     _, kept, matches, scores, missed = report.details
-    rows, image, images = report.details.on_object, kept.image[matches.detection], report.images
+    image, images = kept.image[matches.detection], report.images
     values = matched_scores(scores, tuple(report.region_radii))
     values |= {name: scores[name] for name in CLASS_SCORES}
     false = np.bincount(image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images)

@@ -1,5 +1,7 @@
 """Proper scores for each matched detection, and their averages. Lower is better throughout."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from probdet import gaussian
@@ -7,6 +9,7 @@ from probdet.data import Aligned
 from probdet.evaluation.matching import FALSE_POSITIVE, PARTITIONS, TAUS, Matches
 
 Scores = dict[str, np.ndarray]  # (R,) each; NaN where a score is not defined
+ClassScores = Callable[[np.ndarray, np.ndarray, bool], Scores]
 
 CLASS_SCORES = ("cls_nll", "cls_brier")
 TARGET_SCORES = ("reg_nll", "reg_energy", "reg_mse")  # these need an object
@@ -26,7 +29,10 @@ def residuals(found: Aligned, matches: Matches) -> np.ndarray:
     return true - found.mean[matches.detection]
 
 
-def score_matches(found: Aligned, matches: Matches, jitter: float = 0.0) -> Scores:
+def score_matches(
+    found: Aligned, matches: Matches, class_scores: ClassScores, jitter: float
+) -> Scores:
+    """Score each row of `matches`. `class_scores` and `jitter` are those of a `Protocol`."""
     names = (*CLASS_SCORES, *TARGET_SCORES, *SPREAD_SCORES, "mahalanobis")
     scores = {name: np.full(len(matches), np.nan) for name in names}
     label, residual = true_labels(found, matches), residuals(found, matches)
@@ -35,7 +41,7 @@ def score_matches(found: Aligned, matches: Matches, jitter: float = 0.0) -> Scor
         block = slice(start, start + _BLOCK)
         rows, values = matches.detection[block], Scores()
         if found.probs is not None:
-            values |= _class_scores(found.probs[rows], label[block], found.softmax)
+            values |= class_scores(found.probs[rows], label[block], found.softmax)
         if found.covariance is not None:
             values |= _box_scores(residual[block], found.covariance[rows] + jitter * np.eye(4))
         for name, value in values.items():
@@ -43,14 +49,20 @@ def score_matches(found: Aligned, matches: Matches, jitter: float = 0.0) -> Scor
     return scores
 
 
-def _class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores:
-    p = probs[np.arange(len(probs)), label.clip(max=probs.shape[1] - 1)].astype(float)
-    if softmax:
-        brier = np.einsum("nk,nk->n", probs, probs, dtype=float) - 2 * p + 1
-    else:
-        p = np.where(label == probs.shape[1], 1 - probs.max(1).astype(float), p)
-        brier = 2 * (1 - p) ** 2
-    return {"cls_nll": -np.log(p.clip(min=1e-12)), "cls_brier": brier}
+def proper_class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores:
+    """Return the NLL in nats and the Brier score of each class vector.
+
+    Args:
+        probs: (N, K + 1) softmax values, or (N, K) sigmoids, each a yes-or-no question.
+        label: (N,) the true class, or K for background.
+    """
+    is_label = label[:, None] == np.arange(probs.shape[1])
+    error = np.subtract(probs, is_label, dtype=float)
+    of_outcome = probs[is_label][:, None] if softmax else np.where(is_label, probs, 1 - error)
+    return {
+        "cls_nll": -np.log(of_outcome.clip(min=1e-12), dtype=float).sum(1),
+        "cls_brier": np.einsum("nk,nk->n", error, error),
+    }
 
 
 def class_entropy(probs: np.ndarray, softmax: bool) -> np.ndarray:

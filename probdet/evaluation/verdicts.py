@@ -8,7 +8,7 @@ import numpy as np
 from probdet.data import Aligned
 from probdet.data.boxes import share_inside
 from probdet.data.hierarchy import is_verified, with_ancestors
-from probdet.evaluation.coco_ap import LIMIT, run_coco
+from probdet.evaluation.coco_ap import detection_limit, objects_to_find, run_coco
 from probdet.evaluation.matching import best_of_class
 
 _ROUNDING = 1e-6
@@ -22,15 +22,21 @@ class Verdicts(NamedTuple):
     iou: np.ndarray
 
 
-def verdicts_at(found: Aligned, taus: Sequence[float], limit: int = LIMIT) -> Iterator[Verdicts]:
-    """At each IoU threshold. Only the best `limit` detections of a class in an image count."""
+def verdicts_at(
+    found: Aligned, taus: Sequence[float], limit: int | None = None
+) -> Iterator[Verdicts]:
+    """Yield the verdicts at each IoU threshold.
+
+    Only the best `limit` detections of a class in an image count; by default, as many as in AP.
+    """
+    limit = limit or detection_limit(found)
     verified = is_verified(found.gt, found.image, found.label)
     # Most detections lie too little inside any object to match it, and need no matching.
     inside = best_of_class(found, with_ancestors(found.gt), share_inside)[1]
     beyond_limit = np.bincount(found.image)[found.image] > limit
     contested = verified & ((inside >= min(taus) - _ROUNDING) | beyond_limit)
     contestants = np.flatnonzero(contested)
-    coco = run_coco(found, contestants, taus, limit)
+    coco = run_coco(found, contestants, limit, taus)
     for tau in taus:
         table = coco.per_instance(tau)[0]
         rows, hit = contestants[table["dt_id"] - 1], ~table["ignore"] & (table["gt_id"] >= 0)
@@ -46,3 +52,18 @@ def verdicts(found: Aligned, priority: np.ndarray) -> Verdicts:
     A detection's verdict then does not depend on how many after it are accepted.
     """
     return next(verdicts_at(found.replace(score=priority), [0.5], limit=max(len(found), 1)))
+
+
+def best_f1_threshold(detections: Aligned) -> float | None:
+    """Return the highest score s at which keeping the scores >= s gives the greatest F1.
+
+    Classes are pooled, and matched at an IoU of 0.5. None means that no detection is correct.
+    """
+    counts, correct, _ = verdicts(detections, detections.score)
+    if not correct.any():
+        return None
+    ranked = np.flatnonzero(counts)[np.argsort(-detections.score[counts])]
+    score, objects = detections.score[ranked], len(objects_to_find(detections.gt))
+    f1 = 2 * np.cumsum(correct[ranked]) / (np.arange(1, len(ranked) + 1) + objects)
+    last_of_its_score = np.append(score[1:] != score[:-1], True)
+    return float(score[last_of_its_score][f1[last_of_its_score].argmax()])

@@ -70,16 +70,7 @@ def _side(gap: float) -> int:
 
 
 def of_comparison(comparison: Comparison) -> Iterator[str]:
-    first, *others = comparison.reports
-    for name in others:
-        gaps = {LABELS.get(k, k): v[name]["difference"] for k, v in comparison.metrics.items()}
-        real = {label: gap["value"] for label, gap in gaps.items() if gap["significant"]}
-        sides = {
-            "higher": ", ".join(label for label, value in real.items() if value > 0),
-            "lower": ", ".join(label for label, value in real.items() if value < 0),
-        }
-        found = "; ".join(f"{side} in {labels}" for side, labels in sides.items() if labels)
-        yield f"Against {first}, {name} is {found or 'no different in any figure'}, beyond chance."
+    yield from comparison.conclusions()
     for name, report in comparison.reports.items():
         yield from (f"{name}: {sentence}" for sentence in _on_regions(report))
 
