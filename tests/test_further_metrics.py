@@ -3,13 +3,13 @@ import json
 
 import numpy as np
 import pytest
-from reference import assert_close
+from reference import assert_close, perfect_crowd
 from scipy.stats import multivariate_normal
 from workload import make_workload
 
 import probdet
 from probdet.evaluation.further import pdq
-from probdet.evaluation.further.assignments import best_assignment_costs
+from probdet.evaluation.further.assignments import _murty, best_assignment_costs
 
 
 def test_the_authors_values(data, detr_files):
@@ -41,6 +41,23 @@ def test_best_assignments_equal_enumeration(seed):
     np.testing.assert_allclose(
         best_assignment_costs(cost, 25), [t for t in totals[:25] if t < np.inf]
     )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_splitting_a_large_assignment_changes_no_cost(seed):
+    rng = np.random.default_rng(seed)
+    cost = (rng.uniform(0, 60, (30, 1)) - rng.uniform(0, 60, 30 + 2 * seed)) ** 2
+    cost[cost > 900] = np.inf
+    np.testing.assert_allclose(best_assignment_costs(cost, 25, 3), _murty(cost, 25, 3))
+
+
+def test_pmb_nll_of_a_crowded_scene():
+    gt, found = perfect_crowd(1000)
+    probs = np.float32(np.c_[found.score, 1 - found.score])
+    found = found.replace(covariance=np.tile(np.eye(4), (1000, 1, 1)), probs=probs)
+    expected = (2 * np.log(2 * np.pi) - np.log(found.score)).sum()
+    further = probdet.evaluate(gt, found, metrics=["pmb_nll"]).further
+    assert further["pmb_nll"]["pmb_nll"] == pytest.approx(expected)
 
 
 def test_perfect_detections_have_known_scores():
