@@ -8,6 +8,7 @@ from workload import make_workload
 import probdet
 from probdet.data import Images, Predictions, coco
 from probdet.evaluation.resampled_report import ResampledReport
+from probdet.visualization.summary import of_comparison
 
 
 @pytest.mark.parametrize(("columns", "kind"), [(1, "f8"), (200, "f4")])
@@ -80,6 +81,8 @@ def test_an_increasing_map_of_the_scores_changes_no_box_score(threshold, suffix,
         assert entry["difference"] == {"value": 0, "low": 0, "high": 0, "significant": False}
         assert entry["better"] is None
     assert comparison.metrics["missed_share"]["b"]["better"] == (threshold and "a")
+    on_a, on_b = (sentence for sentence in of_comparison(comparison) if "regions" in sentence)
+    assert on_a.removeprefix("a") == on_b.removeprefix("b")
 
 
 def test_box_scores_are_of_the_objects_that_both_find():

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -197,7 +196,7 @@ def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]
         rows[name] = candidates[top]
         # Objects are known by image and box, since mapping the classes can renumber them.
         places[name] = list(map(tuple, np.c_[kept.gt.image, kept.gt.box][objects[top]].tolist()))
-    shared = sorted(reduce(set.intersection, map(set, places.values())))
+    shared = sorted(set.intersection(*(set(own) for own in places.values())))
     row_at = {name: dict(zip(places[name], rows[name], strict=True)) for name in reports}
     return {name: np.array([row_at[name][place] for place in shared], int) for name in reports}
 

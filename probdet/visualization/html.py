@@ -25,6 +25,7 @@ _PLOTS: dict[Callable[[figures.Reports], Figure], str] = {
     figures.entropy_by_partition: "Median, quartiles, 5% and 95%. Mistakes should be less sure.",
     figures.entropy_against_iou: "Median and quartiles. Entropy should fall as IoU rises.",
 }
+_NOT_SHARED = "The other tables and the plots show each file's own detections above its threshold."
 
 
 def write_html(
@@ -34,7 +35,7 @@ def write_html(
     page: dict[str, Any] = {"tables": []}
     if isinstance(result, Comparison):
         reports, sentences, notes = result.reports, summary.of_comparison(result), result.notes[1:]
-        page["tables"].append(("Side by side", result.rows(), result.notes[0]))
+        page["tables"].append(("Side by side", result.rows(), f"{result.notes[0]} {_NOT_SHARED}"))
     elif isinstance(result, Sweep):
         reports = {"": result.reports[0]}
         sentences = summary.of_sweep(result)

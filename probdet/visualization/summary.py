@@ -7,6 +7,7 @@ import numpy as np
 from probdet.evaluation import Report
 from probdet.evaluation.comparison import Comparison
 from probdet.evaluation.findings import findings
+from probdet.evaluation.report import Section
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS, number
 
@@ -24,7 +25,7 @@ def of_report(report: Report) -> Iterator[str]:
         f"false positives; {counts['missed']} objects are missed."
     )
     yield from _on_scores(report)
-    yield from _on_regions(report)
+    yield from _on_regions(report.matched, report.regions_calibrated)
     good, bad = (
         report.partitions[name]["sigma"] for name in ("true_positive", "localization_error")
     )
@@ -48,8 +49,8 @@ def _on_scores(report: Report) -> Iterator[str]:
         yield f"Their scores average {stated:.0%}, and {right:.0%} are correct: {verdict}."
 
 
-def _on_regions(report: Report) -> Iterator[str]:
-    half, most = report.matched["coverage_50"], report.matched["coverage_90"]
+def _on_regions(matched: Section, calibrated: bool) -> Iterator[str]:
+    half, most = matched["coverage_50"], matched["coverage_90"]
     if half is None or most is None:
         return
     centre, tails = _side(0.5 - half), _side(0.9 - most)
@@ -57,8 +58,8 @@ def _on_regions(report: Report) -> Iterator[str]:
         verdict = {0: "about right", 1: "overconfident", -1: "wider than need be"}[tails]
     else:
         verdict = "overconfident in the tails" if tails == 1 else "not quite the right shape"
-    kind = "calibrated" if report.regions_calibrated else "Gaussian"
-    advice = "" if report.regions_calibrated or not tails else " “probdet calibrate” can mend that."
+    kind = "calibrated" if calibrated else "Gaussian"
+    advice = "" if calibrated or not tails else " “probdet calibrate” can mend that."
     yield (
         f"The {kind} 90% regions hold {most:.0%} of true boxes, and the 50% regions {half:.0%}: "
         f"{verdict}.{advice}"
@@ -72,7 +73,9 @@ def _side(gap: float) -> int:
 def of_comparison(comparison: Comparison) -> Iterator[str]:
     yield from comparison.conclusions()
     for name, report in comparison.reports.items():
-        yield from (f"{name}: {sentence}" for sentence in _on_regions(report))
+        on_shared_objects = {key: own[name]["value"] for key, own in comparison.metrics.items()}
+        for sentence in _on_regions(on_shared_objects, report.regions_calibrated):
+            yield f"{name}: {sentence}"
 
 
 def of_sweep(sweep: Sweep) -> Iterator[str]:
