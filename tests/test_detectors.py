@@ -18,7 +18,9 @@ from probdet.data.images import read_image
 from probdet.engine.config_files import CONFIGS, load_config
 from probdet.engine.weights import build_detector, read_weights
 from probdet.inference.roi_align import GatheringROIAlign
+from probdet.modeling import Candidates
 from probdet.modeling.edges import sampled_edges
+from probdet.modeling.hardness import is_correct
 
 STOCK = {"retinanet": "RetinaNet", "faster_rcnn": "GeneralizedRCNN"}
 THREE = Classes((1, 2, 3), ("a", "b", "c"))
@@ -234,3 +236,14 @@ def test_true_boxes_among_the_proposals_do_not_teach_sigma():
         target = model.training_pass(model.preprocess_image(batch), targets).matched().target
     assert len(target)
     assert target.any(1).all()
+
+
+def test_hardness_uses_the_evaluators_greedy_match():
+    """The second box overlaps the taken object most, so COCO gives it the other one."""
+    objects = torch.tensor([[0.0, 0, 10, 10], [3, 0, 13, 10]])
+    target = Instances((20, 20), gt_boxes=Boxes(objects), gt_classes=torch.tensor([0, 0]))
+    boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 10], [1, 0, 11, 10], [2, 0, 12, 10]])
+    label, score = torch.tensor([1, 0, 0, 0]), torch.tensor([0.9, 0.8, 0.7, 0.6])
+    detections = Candidates(label, score, score[:, None], boxes, None, None, {})
+    correct = is_correct([detections, detections], [target[:0], target])
+    assert correct.tolist() == [False] * 4 + [False, True, True, False]

@@ -6,8 +6,8 @@ import torch
 
 from probdet.gaussian import LOSSES, covariance_of
 from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.detector import annealed_share
 from probdet.modeling.gaussian_head import GaussianHead
-from probdet.modeling.head_losses import annealed_share
 from probdet.modeling.logit_variance import marginal_logits
 
 

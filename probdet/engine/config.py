@@ -18,7 +18,8 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "HARDNESS": False,
             "EMBEDDING": {"DIM": 0, "WEIGHT": 0.05, "MARGIN": 5.0},
             "FREEZE_DETECTOR": False,
-            "FIXED_CAPS": (),
+            "FIXED_CAPS": (),  # the keys of caps that hold for confident boxes too
+            "KEYS_FROM_WEIGHTS": (),  # a record of the keys that a hub model's own config has set
             "HEAD": {"HIDDEN": 128, "DROPOUT": 0.0},
             "HEAD_FIT": {
                 "EPOCHS": 24,
@@ -46,6 +47,8 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "L1_WEIGHT": 5.0,
             "GIOU_WEIGHT": 2.0,
             "SCORE_THRESH_TEST": 0.0,
+            "LEARNED_POSITIONS": False,
+            "UNDILATED_FIRST_BLOCK": False,  # of a dilated res5, as in timm and torchvision
         }
     )
     cfg.DATASETS.TRAIN_IMAGES = ()

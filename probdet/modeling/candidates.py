@@ -11,7 +11,10 @@ from torch import Tensor
 
 
 class Rows:
-    """A dataclass of tensors with one row per box; they may be None, or nested in dicts or Rows."""
+    """A dataclass of tensors with one row per box, which is indexed, moved and joined as a whole.
+
+    A field may also be None, a dict of tensors or another `Rows`.
+    """
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return _combine([self], lambda columns: columns[0][rows])
@@ -25,6 +28,7 @@ class Rows:
 
 
 def _combine(parts: Sequence[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
+    """Apply `join` to the corresponding tensors of `parts`, and keep their structure."""
     first = parts[0]
     if isinstance(first, Rows):
         return type(first)(**_combine([vars(part) for part in parts], join))
@@ -38,7 +42,7 @@ class CodedBoxes(Rows):
     """Boxes as a detector codes them, with what the Gaussian head reads. R rows.
 
     Attributes:
-        features: (R, C).
+        features: (R, C) what the heads read of each box.
         slot: (R,) which of the head's outputs applies: the anchor shape, or the class.
         code: (R, 4) the box in the coder's units.
         reference: (R, 4) corners of the anchor, proposal or image that the code refers to.
@@ -55,9 +59,10 @@ class Candidates(Rows):
     """R possible detections. Boxes are corners in pixels of the original image.
 
     Attributes:
-        label, score: (R,).
+        label: (R,) class indices.
+        score: (R,) the probability of that class.
         probs: (R, K) sigmoid values, or (R, K + 1) softmax values with background last.
-        mean: (R, 4).
+        mean: (R, 4) the expected corners.
         covariance: (R, 4, 4), unless the detector is deterministic.
         coded: the head's inputs; its references are in the original image too.
         extras: further columns, which end up in `Predictions.extras`.
@@ -81,11 +86,11 @@ class Candidates(Rows):
         return batched_nms(self.mean, self.score, self.label, iou_threshold)[:limit]
 
     def clipped(self, size: Tensor) -> Self:
-        """With the means inside an image of `size`, (width, height)."""
+        """Return a copy whose means are inside an image of `size`, (width, height)."""
         return replace(self, mean=torch.minimum(self.mean.clamp(min=0), size.repeat(2)))
 
     def to_instances(self, height: int, width: int) -> Instances:
-        """Detectron2's output fields, plus `pred_probs`, `pred_covariances` and `pred_<extra>`."""
+        """Return Detectron2's fields, plus `pred_probs`, `pred_covariances` and `pred_<extra>`."""
         instances = Instances(
             (height, width),
             pred_boxes=Boxes(self.mean),

@@ -5,13 +5,16 @@ that suit COCO's images. In a crowd those would drop real objects, so here they 
 doubtful boxes, unless the user has fixed a cap.
 """
 
+import logging
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import getitem
 from typing import Self
 
 from detectron2.config import CfgNode
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
 CANDIDATES_PER_LEVEL = "MODEL.RETINANET.TOPK_CANDIDATES_TEST"
@@ -56,3 +59,9 @@ class Cap:
         if self.fixed:
             return self.count
         return (scores >= self.confident_score).sum().clamp(min=self.count)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Tell the user of a limit that cannot be lifted, the first time that an image reaches it."""
+    logger.warning(message)

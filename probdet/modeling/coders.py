@@ -8,14 +8,25 @@ from probdet.gaussian import deltas_to_corners, scale_covariance
 
 
 class Coder(Protocol):
+    """Turns a Gaussian over a detector's box code into a Gaussian over corners."""
+
     unit: tuple[float, ...]  # the code of a shift by the reference's whole size
 
     def decode(self, code: Tensor, covariance: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        """The corners' mean (R, 4) and covariance (R, 4, 4), in the reference's pixels."""
+        """Decode R boxes.
+
+        Args:
+            code: (R, 4) the predicted codes.
+            covariance: (R, 4, 4) their covariance.
+            reference: (R, 4) corners of the boxes that the codes refer to.
+
+        Returns:
+            The corners' mean (R, 4) and covariance (R, 4, 4), in the pixels of the references.
+        """
 
 
 class DeltaCoder:
-    """Weighted (dx, dy, dw, dh) against an anchor or a proposal."""
+    """Decodes weighted (dx, dy, dw, dh) against an anchor or a proposal."""
 
     def __init__(self, weights: tuple[float, ...]) -> None:
         self.unit = tuple(weights)
@@ -26,7 +37,7 @@ class DeltaCoder:
 
 
 class RelativeCoder:
-    """Corners as fractions of the image, whose frame (0, 0, W, H) is the reference."""
+    """Decodes corners in fractions of the image, whose frame (0, 0, W, H) is the reference."""
 
     unit: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
 

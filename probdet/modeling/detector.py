@@ -1,4 +1,4 @@
-"""What the three detectors share: everything after the raw class vectors and box codes.
+"""What the three detectors share: the added heads, their losses, and the decoding of boxes.
 
 Shapes: B images, R boxes, K classes, C channels.
 """
@@ -10,27 +10,52 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import ImageList, Instances
+from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from probdet.data.predictions import Activation
-from probdet.gaussian import covariance_of
+from probdet.gaussian import LOSSES, covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.caps import Cap
 from probdet.modeling.coders import Coder
 from probdet.modeling.gaussian_head import GaussianHead
 from probdet.modeling.hardness import HardnessHead
-from probdet.modeling.head_losses import with_head_losses
 from probdet.modeling.logit_variance import marginal_logits
-from probdet.modeling.passes import Proposed, Trained, size_tensor
-from probdet.modeling.precision import full_precision
+from probdet.modeling.passes import (
+    MatchedBoxes,
+    RawDetections,
+    TrainingOutputs,
+    full_precision,
+    size_tensor,
+)
 from probdet.retrieval.loss import EmbeddingHead
 
 Inputs = list[dict[str, Any]]  # Detectron2's: image, height, width and, in training, instances
 
 
 class GaussianDetector(nn.Module):
-    """A detector implements `encode`, `propose`, `training_pass` and `dropout_scope`."""
+    """The base class of detectors that give each box a Gaussian over its corners.
+
+    A subclass implements `encode`, `raw_detections`, `training_pass` and `dropout_scope`. Like any
+    Detectron2 model, it is called on a list of dicts and returns losses or `Instances`.
+
+    Attributes:
+        activation: whether class vectors come from a sigmoid or a softmax.
+        confident_score: detections from this score on are not cut by the default caps.
+        clips_candidates: whether boxes are clipped to the image before NMS.
+        clips_detections: whether they are clipped after it.
+        nms_threshold: the IoU of NMS, or None for a detector that has no NMS.
+
+    Example:
+        >>> from probdet.data import Classes
+        >>> from probdet.engine.config_files import load_config
+        >>> from probdet.engine.weights import build_detector
+        >>> model = build_detector(load_config("demo/detr"), Classes((1,), ("cat",))).eval()
+        >>> instances = model([{"image": torch.zeros(3, 64, 64)}])[0]["instances"]
+        >>> tuple(instances.pred_covariances.shape)
+        (12, 4, 4)
+    """
 
     activation: ClassVar[Activation]
     confident_score: ClassVar[float] = 0.5
@@ -48,24 +73,33 @@ class GaussianDetector(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
     def encode(self, images: ImageList) -> Any:
-        """All that comes before the first dropout layer of `dropout_scope`."""
+        """Run the network up to `dropout_scope`. Runs of Monte Carlo dropout share the result."""
         raise NotImplementedError
 
-    def propose(self, encoded: Any) -> list[Proposed]:
+    def raw_detections(self, encoded: Any) -> list[RawDetections]:
+        """Run the rest of the network on the result of `encode`, and return each image's boxes."""
         raise NotImplementedError
 
-    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> TrainingOutputs:
+        """Run the whole network, and compute its ordinary losses against `targets`."""
         raise NotImplementedError
 
     @property
     def dropout_scope(self) -> nn.Module:
-        """The part whose dropout layers Monte Carlo dropout switches on."""
+        """The part of the network whose dropout layers Monte Carlo dropout switches on."""
         raise NotImplementedError
 
     def add_heads(
         self, options: CfgNode, channels: tuple[int, int], slots: int, initial_sigma: float
     ) -> None:
-        """Add what `options`, the config's PROBDET node, asks for. See `GaussianHead`."""
+        """Add the Gaussian, hardness and embedding heads that the config asks for.
+
+        Args:
+            options: the config's PROBDET node.
+            channels: the numbers of learned and of context channels in a box's features.
+            slots: how many boxes one feature vector may stand for.
+            initial_sigma: the sigma before training, in fractions of the reference box.
+        """
         self.options = options
         self.gaussian_head, self.hardness_head, self.embedding_head = None, None, None
         if options.HARDNESS:
@@ -81,93 +115,172 @@ class GaussianDetector(nn.Module):
             )
 
     def forward(self, batched_inputs: Inputs) -> Any:
+        """Return a dict of losses in training, and otherwise each image's `instances`."""
         images = self.preprocess_image(batched_inputs)
         if self.training:
             targets = [item["instances"].to(self.device) for item in batched_inputs]
-            return with_head_losses(self, self.training_pass(images, targets), targets)
+            return self._all_losses(self.training_pass(images, targets), targets)
         shapes = [
             (item.get("height", height), item.get("width", width))
             for item, (height, width) in zip(batched_inputs, images.image_sizes, strict=True)
         ]
         sizes = torch.tensor(shapes, device=self.device).flip(1).float()
-        found = self.candidates(self.encode(images), images, sizes)
+        per_image = self.candidates(self.encode(images), images, sizes)
         return [
             {"instances": self.detections(candidates, size).to_instances(*shape)}
-            for candidates, size, shape in zip(found, sizes, shapes, strict=True)
+            for candidates, size, shape in zip(per_image, sizes, shapes, strict=True)
         ]
 
     def candidates(self, encoded: Any, images: ImageList, sizes: Tensor) -> list[Candidates]:
-        """`sizes` is (B, 2), the (width, height) of each original image."""
-        found = []
-        for index, proposed in enumerate(self.propose(encoded)):
+        """Return each image's possible detections before NMS, in pixels of the original image.
+
+        Args:
+            encoded: the result of `encode`.
+            images: the batch that was encoded.
+            sizes: (B, 2) the width and height of each original image.
+        """
+        per_image = []
+        for index, raw in enumerate(self.raw_detections(encoded)):
             input_size = size_tensor(images.image_sizes[index], sizes.device)
-            found.append(self.finish(proposed, sizes[index], sizes[index] / input_size))
-        return found
+            per_image.append(self._decode_boxes(raw, sizes[index], sizes[index] / input_size))
+        return per_image
 
-    def finish(self, proposed: Proposed, size: Tensor, scale: Tensor) -> Candidates:
-        """In an image of `size`, (width, height), which is `scale` times the network's input."""
+    def _decode_boxes(self, raw: RawDetections, size: Tensor, scale: Tensor) -> Candidates:
+        """Decode into an image of `size`, (width, height), which is `scale` times the input."""
         # Scaling the references takes means and covariances to the original image together.
-        coded = replace(proposed.coded, reference=proposed.coded.reference * scale.repeat(2))
-        found = Candidates(*proposed[:3], *self.gaussians(coded), coded, self._extras(proposed))
-        found = found[found.mean.isfinite().all(1).nonzero()[:, 0]]
-        return found.clipped(size) if self.clips_candidates else found
+        coded = replace(raw.coded, reference=raw.coded.reference * scale.repeat(2))
+        mean, covariance = self.gaussians(coded)
+        extras = self._extra_columns(raw)
+        candidates = Candidates(raw.label, raw.score, raw.probs, mean, covariance, coded, extras)
+        candidates = candidates[mean.isfinite().all(1).nonzero()[:, 0]]
+        return candidates.clipped(size) if self.clips_candidates else candidates
 
-    def _extras(self, proposed: Proposed) -> dict[str, Tensor]:
-        features, extras = proposed.coded.features, {}
+    def _extra_columns(self, raw: RawDetections) -> dict[str, Tensor]:
+        features, extras = raw.coded.features, {}
         with full_precision(features):
             if self.hardness_head is not None:
-                extras["hardness"] = self.hardness_head(features, proposed.score).sigmoid()
+                extras["hardness"] = self.hardness_head(features, raw.score).sigmoid()
             if self.embedding_head is not None:
                 extras["embedding"] = self.embedding_head(features)
         return extras
 
     def gaussians(self, coded: CodedBoxes) -> tuple[Tensor, Tensor | None]:
-        """The corners' mean and covariance, in the pixels of the references."""
+        """Run the Gaussian head on R coded boxes, and decode them.
+
+        Returns:
+            The corners' mean (R, 4) and covariance (R, 4, 4), in the pixels of the references.
+            The covariance is None for a deterministic detector.
+        """
         with full_precision(coded.code):
             if self.gaussian_head is None:
-                nothing = coded.code.new_zeros(coded.code.shape[0], 4, 4)
-                return self.coder.decode(coded.code, nothing, coded.reference)[0], None
+                zero_covariance = coded.code.new_zeros(coded.code.shape[0], 4, 4)
+                return self.coder.decode(coded.code, zero_covariance, coded.reference)[0], None
             covariance = covariance_of(self.gaussian_head(coded))
             return self.coder.decode(coded.code, covariance, coded.reference)
 
     def detections(self, candidates: Candidates, size: Tensor) -> Candidates:
-        """The survivors of NMS."""
+        """Return the final detections, best first, in an image of `size`, (width, height)."""
         return self.framed(candidates[self.survivors(candidates)], size)
 
     def survivors(self, candidates: Candidates) -> Tensor:
+        """Return the rows of `candidates` that NMS and the cap on detections keep, best first."""
         rows = candidates.survivors(self.nms_threshold)
         return rows[: self.detection_cap.limit(candidates.score[rows])]
 
     def detection_limit(self, scores: Tensor | np.ndarray) -> int:
-        """Return how many of an image's best detections to keep, given their (R,) scores."""
-        return int(
-            self.detection_cap.limit(
-                scores if torch.is_tensor(scores) else torch.tensor(scores.copy())
-            )
-        )
+        """Return how many of an image's best detections to keep.
+
+        Args:
+            scores: (R,) the scores of all of the image's detections, in any order.
+
+        Returns:
+            TEST.DETECTIONS_PER_IMAGE, or the number of confident scores if that is larger and the
+            user has not fixed the cap.
+        """
+        if not isinstance(scores, Tensor):
+            scores = torch.from_numpy(np.array(scores))  # a copy: torch takes no reversed view
+        return int(self.detection_cap.limit(scores))
 
     @property
     def max_detections(self) -> int:
         """The number of detections beyond which only confident ones are kept."""
         return self.detection_cap.count
 
-    def framed(self, found: Candidates, size: Tensor) -> Candidates:
-        """Inside the image and not empty, where the stock detector makes them so."""
+    def framed(self, detections: Candidates, size: Tensor) -> Candidates:
+        """Clip boxes to the image and drop the empty ones, if the stock detector does so."""
         if not self.clips_detections:
-            return found
-        found = found.clipped(size)
-        return found[(found.mean[:, 2:] > found.mean[:, :2]).all(1).nonzero()[:, 0]]
+            return detections
+        clipped = detections.clipped(size)
+        not_empty = (clipped.mean[:, 2:] > clipped.mean[:, :2]).all(1)
+        return clipped[not_empty.nonzero()[:, 0]]
 
     def with_logit_noise(self, logits: Tensor, raw_sigma: Tensor) -> Tensor:
+        """Return the logits of the class probabilities, averaged over their learned noise."""
         return marginal_logits(logits.float(), raw_sigma.float(), self.activation, self.training)
 
     def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
-        """(R,) the ordinary class loss of matched boxes."""
+        """Return the (R,) ordinary class losses of boxes that are matched to objects."""
         return cross_entropy(logits, label, reduction="none")
+
+    def _all_losses(self, outputs: TrainingOutputs, targets: list[Instances]) -> dict[str, Tensor]:
+        """Return the detector's ordinary losses together with those of the added heads."""
+        losses, options = outputs.losses, self.options
+        if not (self.gaussian_head or self.hardness_head or self.embedding_head):
+            return losses
+        with full_precision(losses["loss_cls"]):
+            matched = outputs.matched()
+            coded = matched.coded
+            if self.gaussian_head is not None:  # the ordinary box loss gives way to this one
+                share = annealed_share(get_event_storage().iter, options.ANNEAL_ITERS)
+                loss = LOSSES[options.LOSS](coded.code, self.gaussian_head(coded), matched.target)
+                losses["loss_box_reg"] = (1 - share) * losses["loss_box_reg"]
+                losses["loss_gaussian"] = share * matched.box_weight * loss.sum()
+            if self.embedding_head is not None:
+                weight, margin = options.EMBEDDING.WEIGHT, options.EMBEDDING.MARGIN
+                losses["loss_embedding"] = self.embedding_head.loss(
+                    coded.features, matched.label, weight, margin
+                )
+            if self.hardness_head is not None:
+                losses |= self._hardness_losses(self.hardness_head, outputs, matched, targets)
+        return losses
+
+    def _hardness_losses(
+        self,
+        head: HardnessHead,
+        outputs: TrainingOutputs,
+        matched: MatchedBoxes,
+        targets: list[Instances],
+    ) -> dict[str, Tensor]:
+        """Return the hardness head's loss, and the class loss with hard boxes weighted up."""
+        logits, detections = matched.logits, []
+        with torch.no_grad():
+            for raw, target in zip(outputs.raw_detections(), targets, strict=True):
+                size = size_tensor(target.image_size, self.device)
+                candidates = self._decode_boxes(raw, size, scale=torch.ones_like(size))
+                detections.append(self.detections(candidates, size))
+            probs = logits.sigmoid() if self.activation == "sigmoid" else logits.softmax(1)
+            weights = head.weights(matched.coded.features, probs[:, : self.num_classes].amax(1))
+        reweighting = (weights - 1) @ self.class_losses(logits, matched.label)
+        return {
+            "loss_cls": outputs.losses["loss_cls"] + matched.class_weight * reweighting,
+            "loss_hardness": head.loss(detections, targets),
+        }
+
+
+def annealed_share(iteration: int, period: int) -> float:
+    """Return the Gaussian loss's share of the box loss, which rises from 0 to 1 over `period`.
+
+    Example:
+        >>> [round(annealed_share(iteration, 100), 2) for iteration in (0, 50, 100)]
+        [0.0, 0.09, 1.0]
+    """
+    return 1.0 if iteration >= period else (100 ** (iteration / period) - 1) / 99
 
 
 def add_dropout(layers: nn.Module, rate: float) -> None:
     """Put dropout after each ReLU in `layers`, without renaming any parameter."""
-    for name, layer in list(layers.named_children()) if rate else ():
+    if not rate:
+        return
+    for name, layer in list(layers.named_children()):
         if isinstance(layer, nn.ReLU):
             layers.add_module(name, nn.Sequential(layer, nn.Dropout(rate)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from probdet.modeling.candidates import CodedBoxes
-from probdet.modeling.precision import full_precision
+from probdet.modeling.passes import full_precision
 
 # In fractions of the reference box. The floor is a seventh of a pixel on a 1333 px image.
 _LOG_SIGMA_MIN, _LOG_SIGMA_MAX = math.log(1e-4), math.log(2.0)
@@ -17,11 +17,14 @@ class GaussianHead(nn.Module):
     """A small network that runs only on matched or candidate boxes, never densely.
 
     Args:
-        learned, context: how many input channels come from the network, and how many follow them.
+        learned: how many input channels come from the network.
+        context: how many channels of geometry follow them.
         slots: how many boxes one feature vector may stand for.
-        unit: the coder's unit.
-        initial_sigma: in fractions of the reference box.
-        full: predict correlations too.
+        unit: the coder's code for a shift by the whole size of the reference box.
+        initial_sigma: the sigma before training, in fractions of the reference box.
+        full: whether to predict the correlations too.
+        hidden: the width of the hidden layer.
+        dropout: the dropout rate after it.
     """
 
     unit: Tensor
@@ -68,7 +71,7 @@ class GaussianHead(nn.Module):
         self.spread[: self.learned] /= damping
 
     def forward(self, boxes: CodedBoxes) -> Tensor:
-        """(R, 4, 4) lower-triangular factors, in the coder's units and in float32."""
+        """Return (R, 4, 4) lower-triangular Cholesky factors, in float32 and in coder units."""
         with full_precision(boxes.features):
             raw = self.output(self.hidden((boxes.features - self.centre) / self.spread))
             raw = raw.view(-1, self.slots, self.outputs)

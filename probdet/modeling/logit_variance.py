@@ -17,14 +17,19 @@ _MAX_SIGMA = 6.0
 def marginal_logits(
     logits: Tensor, raw_sigma: Tensor, activation: Activation, fresh: bool
 ) -> Tensor:
-    """Logits (..., K) of the probabilities averaged over Gaussian noise on `logits`.
+    """Return the logits of the class probabilities, averaged over Gaussian noise on `logits`.
 
     A detector's ordinary loss on them is the attenuated loss. Averaging the losses of the samples
     instead would only ever shrink the noise.
 
     Args:
+        logits: (..., K) the logits without noise.
         raw_sigma: (..., K), unbounded; 0 stands for a sigma of about 0.3.
-        fresh: draw new noise, as in training. Otherwise the result is repeatable.
+        activation: "sigmoid" or "softmax".
+        fresh: whether to draw new noise, as in training. Otherwise the result is repeatable.
+
+    Returns:
+        (..., K) logits.
     """
     sigma = _MAX_SIGMA * torch.sigmoid(raw_sigma - 3)
     noise = _stratified_noise(logits.shape[-1], fresh).to(logits)
@@ -35,7 +40,7 @@ def marginal_logits(
 
 
 def _stratified_noise(columns: int, fresh: bool) -> Tensor:
-    """(SAMPLES, columns): each column holds the normal's quantiles, in an order of its own."""
+    """Return (SAMPLES, columns) noise: the normal's quantiles, shuffled within each column."""
     quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / SAMPLES) for i in range(SAMPLES)])
     rng = np.random.default_rng(int(torch.randint(1 << 31, ())) if fresh else 0)
     ordered = np.tile(quantiles / quantiles.std(), (columns, 1))

@@ -1,4 +1,4 @@
-"""RetinaNet with Gaussian boxes.
+"""RetinaNet (Lin et al. 2017) with Gaussian boxes.
 
 Shapes: B images, N cells of all levels, A anchors per cell, K classes, C channels.
 """
@@ -19,12 +19,11 @@ from probdet.modeling import caps, edges
 from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import DeltaCoder
 from probdet.modeling.detector import GaussianDetector, add_dropout
-from probdet.modeling.passes import Matched, Proposed, Trained
-from probdet.modeling.precision import full_precision
+from probdet.modeling.passes import MatchedBoxes, RawDetections, TrainingOutputs, full_precision
 
 
 class _Outputs(NamedTuple):
-    """The levels' cells, end to end, so that a GPU gets few and large operations."""
+    """The head's outputs. The levels lie end to end, so that a GPU gets few, large operations."""
 
     pyramid: list[Tensor]  # (B, C, H, W) each, the head's input
     logits: list[Tensor]  # (B, HWA, K) each; too large to join unless they must be
@@ -33,14 +32,28 @@ class _Outputs(NamedTuple):
     anchors: Tensor  # (NA, 4)
 
     def of_image(self, index: int) -> "_Outputs":
-        """As a batch of one."""
-        own = slice(index, index + 1)
-        pyramid, logits = [maps[own] for maps in self.pyramid], [x[own] for x in self.logits]
-        return _Outputs(pyramid, logits, self.deltas[own], self.features[own], self.anchors)
+        """Return the outputs of one image, as a batch of one."""
+        image = slice(index, index + 1)
+        return _Outputs(
+            [maps[image] for maps in self.pyramid],
+            [level[image] for level in self.logits],
+            self.deltas[image],
+            self.features[image],
+            self.anchors,
+        )
 
 
 @META_ARCH_REGISTRY.register()
 class GaussianRetinaNet(GaussianDetector, RetinaNet):
+    """Detectron2's RetinaNet, under the same parameter names, with the heads of probdet.
+
+    Args:
+        options: the config's PROBDET node.
+        detection_cap: the cap on an image's detections.
+        candidate_cap: the cap on each level's candidates before NMS.
+        kwargs: the arguments of Detectron2's `RetinaNet`.
+    """
+
     activation = "sigmoid"
     confident_score = 0.3  # the focal loss leaves the scores of real objects low
 
@@ -91,17 +104,18 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         logits, deltas, features = [], [], []
         for maps in pyramid:
             class_features, box_features = self.head.cls_subnet(maps), self.head.bbox_subnet(maps)
-            logits.append(_rows(self.head.cls_score(class_features), self.num_classes))
+            logits.append(_maps_to_rows(self.head.cls_score(class_features), self.num_classes))
             if self.logit_sigma is not None:
-                raw_sigma = _rows(self.logit_sigma(class_features), self.num_classes)
+                raw_sigma = _maps_to_rows(self.logit_sigma(class_features), self.num_classes)
                 logits[-1] = self.with_logit_noise(logits[-1], raw_sigma)
             with full_precision(maps):
-                deltas.append(_rows(self.head.bbox_pred(box_features.float()), 4))
-            features.append(_rows(box_features, self.head.bbox_pred.in_channels))
+                deltas.append(_maps_to_rows(self.head.bbox_pred(box_features.float()), 4))
+            features.append(_maps_to_rows(box_features, self.head.bbox_pred.in_channels))
         anchors = torch.cat([level.tensor for level in self.anchor_generator(pyramid)])
         return _Outputs(pyramid, logits, torch.cat(deltas, 1), torch.cat(features, 1), anchors)
 
-    def _coded(self, outputs: _Outputs, image: Tensor, anchor: Tensor) -> CodedBoxes:
+    def _coded_boxes(self, outputs: _Outputs, image: Tensor, anchor: Tensor) -> CodedBoxes:
+        """Return the boxes predicted at the (R,) indices `anchor` of the (R,) images `image`."""
         cell, slot = anchor // self.cell_anchors, anchor % self.cell_anchors
         deltas, reference = outputs.deltas[image, anchor], outputs.anchors[anchor]
         with full_precision(deltas):
@@ -111,22 +125,27 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         features = edges.head_features(outputs.features[image, cell], at_edges, deltas, reference)
         return CodedBoxes(features, slot, deltas, reference)
 
-    def propose(self, encoded: list[Tensor]) -> list[Proposed]:
-        return self._proposed(self._outputs(encoded))
+    def raw_detections(self, encoded: list[Tensor]) -> list[RawDetections]:
+        return self._select(self._outputs(encoded))
 
-    def _proposed(self, outputs: _Outputs) -> list[Proposed]:
-        starts = list(accumulate((logits.shape[1] for logits in outputs.logits), initial=0))
-        found = []
-        for own in map(outputs.of_image, range(len(outputs.deltas))):
-            levels = map(self._best, (logits[0] for logits in own.logits), starts)
-            anchor, label, score, probs = map(torch.cat, zip(*levels, strict=True))
-            coded = self._coded(own, torch.zeros_like(anchor), anchor)
-            found.append(Proposed(label, score, probs, coded))
-        return found
+    def _select(self, outputs: _Outputs) -> list[RawDetections]:
+        """Return, for each image, the best pairs of an anchor and a class from every level."""
+        starts = list(accumulate((logits.shape[1] for logits in outputs.logits[:-1]), initial=0))
+        per_image = []
+        for index in range(len(outputs.deltas)):
+            image_outputs = outputs.of_image(index)
+            levels = [
+                self._best_of_level(logits[0], start)
+                for logits, start in zip(image_outputs.logits, starts, strict=True)
+            ]
+            anchor, label, score, probs = (torch.cat(parts) for parts in zip(*levels, strict=True))
+            coded = self._coded_boxes(image_outputs, torch.zeros_like(anchor), anchor)
+            per_image.append(RawDetections(label, score, probs, coded))
+        return per_image
 
-    def _best(self, logits: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """One level's top anchors, counted from `start`, with their labels, scores and vectors."""
-        # Few anchors get as far as a whole sigmoid.
+    def _best_of_level(self, logits: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return one level's best anchors, counted from `start`, with labels, scores and probs."""
+        # The sigmoid of all classes is taken only for the few anchors that can pass.
         anchor = (logits.amax(1).float().sigmoid() > self.test_score_thresh).nonzero()[:, 0]
         probs = logits[anchor].float().sigmoid()
         row, label = (probs > self.test_score_thresh).nonzero().unbind(1)
@@ -135,30 +154,34 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         row, label = row[order[top]], label[order[top]]
         return start + anchor[row], label, score[top], probs[row]
 
-    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> TrainingOutputs:
         outputs = self._outputs(self.encode(images))
         anchors, logits = [Boxes(outputs.anchors)], torch.cat(outputs.logits, 1).float()
         with full_precision(logits):
             labels, boxes = self.label_anchors(anchors, targets)
             losses = self.losses(anchors, [logits], labels, [outputs.deltas], boxes)
 
-        def matched() -> Matched:
+        def matched() -> MatchedBoxes:
             label = torch.stack(labels)
-            at = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
-            coded, weight = self._coded(outputs, *at), 1 / self.loss_normalizer
-            target = self.box2box_transform.get_deltas(coded.reference, torch.stack(boxes)[at])
-            return Matched(coded, target, label[at], logits[at], weight, weight)
+            foreground = ((label >= 0) & (label < self.num_classes)).nonzero().unbind(1)
+            coded, weight = self._coded_boxes(outputs, *foreground), 1 / self.loss_normalizer
+            target = self.box2box_transform.get_deltas(
+                coded.reference, torch.stack(boxes)[foreground]
+            )
+            return MatchedBoxes(
+                coded, target, label[foreground], logits[foreground], weight, weight
+            )
 
-        return Trained(losses, matched, lambda: self._proposed(outputs))
+        return TrainingOutputs(losses, matched, lambda: self._select(outputs))
 
     def class_losses(self, logits: Tensor, label: Tensor) -> Tensor:
-        wanted = torch.zeros_like(logits).scatter(1, label[:, None], 1)
-        losses = sigmoid_focal_loss(logits, wanted, self.focal_loss_alpha, self.focal_loss_gamma)
+        one_hot = torch.zeros_like(logits).scatter(1, label[:, None], 1)
+        losses = sigmoid_focal_loss(logits, one_hot, self.focal_loss_alpha, self.focal_loss_gamma)
         return losses.sum(1)
 
 
-def _rows(maps: Tensor, width: int) -> Tensor:
-    """(B, A * width, H, W) -> (B, HWA, width)."""
+def _maps_to_rows(maps: Tensor, width: int) -> Tensor:
+    """Reshape (B, A * width, H, W) to (B, HWA, width)."""
     return maps.permute(0, 2, 3, 1).reshape(maps.shape[0], -1, width)
 
 

@@ -8,7 +8,7 @@ from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
 
 @BACKBONE_REGISTRY.register()
 def build_small_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
-    """Sized by MODEL.RESNETS, and topped by a pyramid if MODEL.FPN names input features."""
+    """Build the ResNet that MODEL.RESNETS sizes, with a pyramid if MODEL.FPN names its inputs."""
     resnet, fpn = cfg.MODEL.RESNETS, cfg.MODEL.FPN
     stem = BasicStem(input_shape.channels, resnet.STEM_OUT_CHANNELS, resnet.NORM)
     widths = [stem.out_channels, *(resnet.RES2_OUT_CHANNELS << stage for stage in range(4))]

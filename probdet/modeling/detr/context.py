@@ -9,11 +9,14 @@ CHANNELS = 23
 
 @torch.no_grad()
 def query_context(boxes: Tensor, probs: Tensor) -> Tensor:
-    """(Q, CHANNELS): each box's geometry, and how far the boxes around it disagree with it.
+    """Describe each box's geometry, and how far the boxes around it disagree with it.
 
     Args:
         boxes: (Q, 4) corners in fractions of the image.
         probs: (Q, K + 1) with background last.
+
+    Returns:
+        (Q, CHANNELS) features of about unit size.
     """
     foreground = probs[:, :-1].sum(1, keepdim=True)
     confidence = torch.cat([probs[:, :-1].amax(1, keepdim=True), foreground], 1).clamp(1e-4, 0.9999)

@@ -9,24 +9,37 @@ from torchvision.ops import box_convert, generalized_box_iou
 
 
 def centre_form(boxes: Tensor) -> Tensor:
+    """Return (..., 4) corners as centre x, centre y, width and height."""
     return box_convert(boxes, "xyxy", "cxcywh")
 
 
 @dataclass(frozen=True)
 class HungarianMatcher:
+    """Matches by the least sum of L1 distance, negative GIoU and negative class probability."""
+
     l1_weight: float
     giou_weight: float
 
     @torch.no_grad()
     def __call__(
-        self, logits: Tensor, boxes: Tensor, labels: Tensor, true_boxes: Tensor
+        self, logits: Tensor, boxes: Tensor, gt_classes: Tensor, gt_boxes: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For one image's (Q, K + 1) logits and (Q, 4) boxes: the matched queries and objects."""
+        """Match one image's Q queries to its M objects.
+
+        Args:
+            logits: (Q, K + 1) class logits.
+            boxes: (Q, 4) predicted boxes.
+            gt_classes: (M,) the objects' classes.
+            gt_boxes: (M, 4) the objects' boxes.
+
+        Returns:
+            The indices of the matched queries and of their objects, min(Q, M) of each.
+        """
         cost = (
-            self.l1_weight * torch.cdist(centre_form(boxes), centre_form(true_boxes), p=1)
-            - self.giou_weight * generalized_box_iou(boxes, true_boxes)
-            - logits.softmax(-1)[:, labels]
+            self.l1_weight * torch.cdist(centre_form(boxes), centre_form(gt_boxes), p=1)
+            - self.giou_weight * generalized_box_iou(boxes, gt_boxes)
+            - logits.softmax(-1)[:, gt_classes]
         )
         # A diverged model must get as far as the loss, whose check names the term and the images.
         query, target = linear_sum_assignment(cost.nan_to_num(0, 0, 0).cpu().numpy())
-        return torch.as_tensor(query).to(labels), torch.as_tensor(target).to(labels)
+        return torch.as_tensor(query).to(gt_classes), torch.as_tensor(target).to(gt_classes)

@@ -24,11 +24,19 @@ from probdet.modeling.detr.transformer import (
     DecoderLayer,
     Encoder,
     EncoderLayer,
+    LearnedPositions,
     Memory,
     sine_positions,
 )
-from probdet.modeling.passes import Matched, Proposed, Trained, size_tensor
-from probdet.modeling.precision import full_precision
+from probdet.modeling.passes import (
+    MatchedBoxes,
+    RawDetections,
+    TrainingOutputs,
+    full_precision,
+    size_tensor,
+)
+
+_FULL_SHARE = 0.8  # with this share of its queries confident, DETR has too few for the image
 
 
 class _Outputs(NamedTuple):
@@ -39,6 +47,17 @@ class _Outputs(NamedTuple):
 
 @META_ARCH_REGISTRY.register()
 class GaussianDETR(GaussianDetector):
+    """DETR on a Detectron2 backbone, with the heads of probdet. It has no NMS and clips no box.
+
+    Args:
+        backbone: the network whose map `detr.IN_FEATURE` the encoder reads.
+        detr: the config's MODEL.DETR node.
+        options: the config's PROBDET node.
+        pixel_mean: the mean of each input channel, from 0 to 255.
+        pixel_std: the standard deviation of each input channel.
+        detection_cap: the cap on an image's detections.
+    """
+
     activation = "softmax"
     clips_detections = False
 
@@ -56,7 +75,6 @@ class GaussianDETR(GaussianDetector):
         pixel_std: list[float],
         detection_cap: caps.Cap,
     ) -> None:
-        """`detr` is the config's MODEL.DETR node, and `options` its PROBDET node."""
         super().__init__()
         self.backbone, self.detr = backbone, detr
         self.coder, self.nms_threshold, self.detection_cap = RelativeCoder(), None, detection_cap
@@ -79,6 +97,10 @@ class GaussianDETR(GaussianDetector):
         self.logit_sigma = None
         if options.LOGIT_VARIANCE:
             self.logit_sigma = nn.Linear(channels, detr.NUM_CLASSES + 1)
+        self.position_embedding = LearnedPositions(channels) if detr.LEARNED_POSITIONS else None
+        if detr.UNDILATED_FIRST_BLOCK:
+            first_conv = backbone.res5[0].conv2
+            first_conv.dilation = first_conv.padding = (1, 1)
         self.add_heads(options, (channels, context.CHANNELS), slots=1, initial_sigma=0.01)
 
     @classmethod
@@ -101,19 +123,24 @@ class GaussianDETR(GaussianDetector):
         return self.decoder
 
     def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        """Normalise the images, and pad them into one batch."""
         images = (item["image"].to(self.device) for item in batched_inputs)
         return ImageList.from_tensors([(x - self.pixel_mean) / self.pixel_std for x in images])
 
     def encode(self, images: ImageList) -> tuple[Memory, ImageList]:
         maps = self.input_projection(self.backbone(images.tensor)[self.detr.IN_FEATURE])
         valid = torch.ones_like(maps[:, 0], dtype=torch.bool)
-        if padded := len(images) > 1 and len(set(images.image_sizes)) > 1:
+        padded = len(images) > 1 and len(set(images.image_sizes)) > 1
+        if padded:
             inside = torch.zeros_like(images.tensor[:, :1])
             for mask, (height, width) in zip(inside, images.image_sizes, strict=True):
                 mask[:, :height, :width] = 1
             valid = interpolate(inside, maps.shape[-2:])[:, 0] > 0
         cells = maps.flatten(2).transpose(1, 2).float()
-        position = sine_positions(valid, self.detr.HIDDEN_DIM)
+        if self.position_embedding is None:
+            position = sine_positions(valid, self.detr.HIDDEN_DIM)
+        else:
+            position = self.position_embedding(valid)
         return self.encoder(cells, position, valid.flatten(1) if padded else None), images
 
     def _decode(self, memory: Memory) -> _Outputs:
@@ -125,40 +152,62 @@ class GaussianDETR(GaussianDetector):
             boxes = box_convert(self.box_predictor(states).sigmoid(), "cxcywh", "xyxy")
         return _Outputs(states, logits, boxes)
 
-    def _coded(self, outputs: _Outputs, image: int, shape: Any) -> CodedBoxes:
-        """All queries of one image, whose `shape` is (height, width)."""
+    def _coded_boxes(self, outputs: _Outputs, image: int, shape: Any) -> CodedBoxes:
+        """Return the boxes of all queries of one image, whose `shape` is (height, width)."""
         states, boxes = outputs.states[-1, image], outputs.boxes[-1, image]
         with full_precision(states):
-            seen = context.query_context(boxes, outputs.logits[-1, image].softmax(-1))
+            query_context = context.query_context(boxes, outputs.logits[-1, image].softmax(-1))
         size = size_tensor(shape, self.device)
         frame = torch.cat([0 * size, size]).expand_as(boxes)
         slot = torch.zeros_like(states[:, 0], dtype=torch.int64)
-        return CodedBoxes(torch.cat([states, seen], 1), slot, boxes, frame)
+        return CodedBoxes(torch.cat([states, query_context], 1), slot, boxes, frame)
 
-    def propose(self, encoded: tuple[Memory, ImageList]) -> list[Proposed]:
-        return self._proposed(self._decode(encoded[0]), encoded[1])
+    def raw_detections(self, encoded: tuple[Memory, ImageList]) -> list[RawDetections]:
+        memory, images = encoded
+        per_image = self._select(self._decode(memory), images)
+        if not torch.jit.is_tracing():
+            for raw in per_image:
+                self._warn_if_out_of_queries(raw.score)
+        return per_image
 
-    def _proposed(self, outputs: _Outputs, images: ImageList) -> list[Proposed]:
-        found = []
+    def _warn_if_out_of_queries(self, scores: Tensor) -> None:
+        queries = self.detr.NUM_QUERIES
+        if (scores >= self.confident_score).sum() >= _FULL_SHARE * queries:
+            caps.warn_once(
+                f"An image takes up all or nearly all of this DETR's {queries} queries. DETR finds "
+                "at most one object with each, so objects may be missing. For crowded images, use "
+                "RetinaNet or Faster R-CNN, or train with a larger MODEL.DETR.NUM_QUERIES."
+            )
+
+    def _select(self, outputs: _Outputs, images: ImageList) -> list[RawDetections]:
+        """Return, for each image, the queries above the score threshold with their best classes."""
+        per_image = []
         for image, shape in enumerate(images.image_sizes):
             probs = outputs.logits[-1, image].softmax(-1)
             score, label = probs[:, :-1].max(1)
             row = (score > self.detr.SCORE_THRESH_TEST).nonzero()[:, 0]
-            coded = self._coded(outputs, image, shape)[row]
-            found.append(Proposed(label[row], score[row], probs[row], coded))
-        return found
+            coded = self._coded_boxes(outputs, image, shape)[row]
+            per_image.append(RawDetections(label[row], score[row], probs[row], coded))
+        return per_image
 
-    def training_pass(self, images: ImageList, targets: list[Instances]) -> Trained:
+    def training_pass(self, images: ImageList, targets: list[Instances]) -> TrainingOutputs:
         outputs = self._decode(self.encode(images)[0])
         with full_precision(outputs.boxes):
-            losses, pairs = self.criterion(outputs.logits, outputs.boxes, targets)
+            losses, assignment = self.criterion(outputs.logits, outputs.boxes, targets)
 
-        def matched() -> Matched:
-            coded = [self._coded(outputs, i, shape) for i, shape in enumerate(images.image_sizes)]
-            logits = outputs.logits[-1].flatten(0, 1)[pairs.rows]
-            chosen = CodedBoxes.concatenate(coded)[pairs.rows]
-            return Matched(
-                chosen, pairs.boxes, pairs.labels, logits, pairs.box_weight, pairs.class_weight
+        def matched() -> MatchedBoxes:
+            coded = [
+                self._coded_boxes(outputs, i, shape) for i, shape in enumerate(images.image_sizes)
+            ]
+            logits = outputs.logits[-1].flatten(0, 1)[assignment.rows]
+            chosen = CodedBoxes.concatenate(coded)[assignment.rows]
+            return MatchedBoxes(
+                chosen,
+                assignment.boxes,
+                assignment.labels,
+                logits,
+                assignment.box_weight,
+                assignment.class_weight,
             )
 
-        return Trained(losses, matched, lambda: self._proposed(outputs, images))
+        return TrainingOutputs(losses, matched, lambda: self._select(outputs, images))

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from probdet.errors import InputError
+
+_LEARNED_CELLS = 50  # rows and columns that have a learned position, as in the original DETR
+
 
 def sine_positions(valid: Tensor, channels: int) -> Tensor:
-    """(B, H, W) mask of cells inside the image -> (B, HW, C) position codes."""
+    """Return (B, HW, C) position codes, given the (B, H, W) mask of cells inside each image."""
     y, x = valid.float().cumsum(1), valid.float().cumsum(2)
     place = torch.stack([y / (y[:, -1:] + 1e-6), x / (x[:, :, -1:] + 1e-6)], -1)
     period = 10000 ** (torch.arange(channels // 4, device=valid.device) * (4 / channels))
@@ -17,7 +21,30 @@ def sine_positions(valid: Tensor, channels: int) -> Tensor:
     return torch.stack([angle.sin(), angle.cos()], -1).flatten(3).flatten(1, 2)
 
 
+class LearnedPositions(nn.Module):
+    """A learned code for each column and row of the feature map, in place of the sines."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.row_embeddings = nn.Embedding(_LEARNED_CELLS, channels // 2)
+        self.column_embeddings = nn.Embedding(_LEARNED_CELLS, channels // 2)
+
+    def forward(self, valid: Tensor) -> Tensor:
+        """Return (B, HW, C) position codes for a map of the shape of `valid`, (B, H, W)."""
+        if max(valid.shape[1:]) > _LEARNED_CELLS:
+            raise InputError(
+                f"This DETR has learned positions for {_LEARNED_CELLS} cells a side, but the image "
+                f"has {max(valid.shape[1:])}. Lower INPUT.MAX_SIZE_TEST, or INPUT.MAX_SIZE_TRAIN."
+            )
+        ones = torch.ones_like(valid, dtype=torch.int64)
+        columns = self.column_embeddings(ones.cumsum(2) - 1)
+        rows = self.row_embeddings(ones.cumsum(1) - 1)
+        return torch.cat([columns, rows], 3).flatten(1, 2)
+
+
 class Attention(nn.Module):
+    """Multi-head attention, under the parameter names of transformers' DETR."""
+
     def __init__(self, channels: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads, self.width, self.rate = heads, channels // heads, dropout
@@ -26,7 +53,7 @@ class Attention(nn.Module):
         )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, valid: Tensor | None) -> Tensor:
-        """`valid` is (B, S), or None if there is no padding."""
+        """Attend to the keys where `valid`, (B, S), is true. It is None if nothing is padded."""
         q, k, v = (
             x.reshape(x.shape[0], -1, self.heads, self.width).transpose(1, 2)
             for x in (self.q_proj(query), self.k_proj(key), self.v_proj(value))
@@ -37,6 +64,8 @@ class Attention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
+    """Self-attention and a feed-forward network, each followed by a layer norm."""
+
     def __init__(self, channels: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.self_attn = Attention(channels, heads, dropout)
@@ -54,6 +83,8 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(EncoderLayer):
+    """An encoder layer for the queries, which also attends to the image."""
+
     def __init__(self, channels: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__(channels, heads, hidden, dropout)
         self.encoder_attn = Attention(channels, heads, dropout)
@@ -65,6 +96,8 @@ class DecoderLayer(EncoderLayer):
 
 
 class Memory(NamedTuple):
+    """The encoder's output, which the decoder attends to."""
+
     keys: Tensor  # (B, S, C), the values plus their positions
     values: Tensor  # (B, S, C)
     valid: Tensor | None  # (B, S)
@@ -76,6 +109,7 @@ class Encoder(nn.Module):
         self.layers: Any = nn.ModuleList(layers)
 
     def forward(self, x: Tensor, position: Tensor, valid: Tensor | None) -> Memory:
+        """Encode (B, S, C) cells, given their (B, S, C) position codes and (B, S) mask."""
         for layer in self.layers:
             x = layer.feed_forward(layer.attend_to_self(x, position, valid))
         return Memory(x + position, x, valid)
@@ -88,7 +122,7 @@ class Decoder(nn.Module):
         self.layernorm = nn.LayerNorm(channels)
 
     def forward(self, queries: Tensor, memory: Memory) -> Tensor:
-        """(Q, C) query positions -> (L, B, Q, C), the state after each layer."""
+        """Return the (L, B, Q, C) states after each layer, given (Q, C) query positions."""
         x, states = queries.new_zeros(memory.values.shape[0], *queries.shape), []
         for layer in self.layers:
             x = layer.attend_to_self(x, queries, None)
