@@ -1,5 +1,6 @@
 """Reading weight files, local or remote, without running code from them."""
 
+import json
 import pickle
 import re
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from probdet.errors import InputError
 
 _HUB = "hf://"
 _HUB_OWNERS = ("timm/", "facebook/")  # these may be named without the prefix
+_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 _DAMAGE = (
     pickle.UnpicklingError,
@@ -48,7 +50,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_weight_file(source: str) -> dict[str, Any]:
-    """The contents of a .pth, .pkl or .safetensors file, a URL, or `hf://owner/model`."""
+    """Return the contents of a weight file, a hub model's folder, a URL or `hf://owner/model`."""
     path = _local_path(source)
     try:
         if path.suffix == ".safetensors":
@@ -59,9 +61,9 @@ def read_weight_file(source: str) -> dict[str, Any]:
         else:
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except _DAMAGE as error:
-        if found := re.search(r"(?:Unsupported global:|GLOBAL) (?:GLOBAL )?([\w.]+)", str(error)):
+        if match := re.search(r"(?:Unsupported global:|GLOBAL) (?:GLOBAL )?([\w.]+)", str(error)):
             raise InputError(
-                f"{source} would run code on loading ({found[1]}), which is refused. If you trust "
+                f"{source} would run code on loading ({match[1]}), which is refused. If you trust "
                 "it, save only its tensors again."
             ) from None
         raise InputError(f"{source} is truncated or not a weight file; copy it again.") from None
@@ -70,11 +72,39 @@ def read_weight_file(source: str) -> dict[str, Any]:
     return contents
 
 
+def hub_weights_in(folder: Path) -> Path | None:
+    """Return the weight file of a folder that transformers or timm saved, if it is one."""
+    return next((folder / name for name in _HUB_WEIGHTS if (folder / name).is_file()), None)
+
+
+def read_model_config(source: str, name: str) -> dict[str, Any]:
+    """Return the JSON file `name` that lies beside the weights `source`, or {} if there is none."""
+    path: Path | None = None
+    if Path(source).exists():
+        path = Path(source, name) if Path(source).is_dir() else Path(source).with_name(name)
+    elif source.startswith((_HUB, *_HUB_OWNERS)):
+        path = _from_hub(source, name)
+    if path is None or not path.is_file():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} ({error}); copy it again.") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a model's config; copy it again.")
+    return config
+
+
 def _local_path(source: str) -> Path:
     if Path(source).is_file():
         return Path(source)
+    if path := hub_weights_in(Path(source)):
+        return path
     if source.startswith((_HUB, *_HUB_OWNERS)):
-        return _from_hub(source.removeprefix(_HUB))
+        for name in _HUB_WEIGHTS:
+            if path := _from_hub(source, name):
+                return path
+        raise InputError(f"{source} has no {' or '.join(_HUB_WEIGHTS)} on the Hugging Face hub.")
     if "://" not in source:
         raise InputError(f"The weights {source} do not exist; check the path.")
     try:
@@ -85,12 +115,16 @@ def _local_path(source: str) -> Path:
         ) from None
 
 
-def _from_hub(name: str) -> Path:
-    """`name` is owner/model, or owner/model@revision."""
-    from huggingface_hub import hf_hub_download
+def _from_hub(source: str, file_name: str) -> Path | None:
+    """Download a file of owner/model or owner/model@revision. Return None if it has none."""
+    from huggingface_hub import errors, hf_hub_download
 
+    name = source.removeprefix(_HUB)
     repository, _, revision = name.partition("@")
     try:
-        return Path(hf_hub_download(repository, "model.safetensors", revision=revision or None))
-    except (OSError, ValueError) as error:
+        return Path(hf_hub_download(repository, file_name, revision=revision or None))
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not offline:
+            return None
         raise InputError(f"Cannot get {name} from the Hugging Face hub: {error}") from None

@@ -1,7 +1,7 @@
 """Putting weights into a model, whichever project saved them."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,13 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, build_model
 
 from probdet.data import Classes, Images
-from probdet.data.coco_classes import COCO_CLASSES
 from probdet.devices import choose_device
 from probdet.engine import pretrained
 from probdet.engine.checkpoint import Checkpoint, built_in_models
-from probdet.engine.config import set_class_count
+from probdet.engine.config import default_config, set_class_count
 from probdet.engine.config_files import value_of
-from probdet.engine.pretrained import State
-from probdet.engine.weight_files import read_weight_file
+from probdet.engine.pretrained import Settings, State
+from probdet.engine.weight_files import hub_weights_in, read_model_config, read_weight_file
 from probdet.errors import InputError, check_choice, first_few
 from probdet.modeling import GaussianDetector
 
@@ -34,6 +33,10 @@ _CONVENTIONS = (
     "MODEL.RESNETS.RES2_OUT_CHANNELS",
     "MODEL.RESNETS.STRIDE_IN_1X1",
 )
+_NETWORK_KEYS = ("INPUT.", "MODEL.BACKBONE.", "MODEL.RESNETS.", "MODEL.DETR.")
+# A hub model can be run or fine-tuned with other values of these, so the user's own choice stands.
+_ADJUSTABLE = ("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+_QUERIES = "MODEL.DETR.NUM_QUERIES"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Weights:
     Attributes:
         classes: those that the weights predict, if the file says so.
         naming: "exact", "suffix" for a backbone named from its own root, or "caffe2".
-        converted: they come from timm or transformers, whose inputs are normalised RGB.
+        settings: the config values that weights from timm or transformers were trained with.
         fitted_on, origin, calibration: from a probdet checkpoint; `origin` is its config.
     """
 
@@ -51,17 +54,24 @@ class Weights:
     source: str
     classes: Classes | None = None
     naming: str = "exact"
-    converted: bool = False
+    settings: Settings = field(default_factory=dict)
     fitted_on: Images | None = None
     origin: CfgNode | None = None
     calibration: dict[str, Any] | None = None
 
     def configure(self, cfg: CfgNode) -> None:
-        """Make `cfg` feed these weights the way that they were trained."""
-        if self.converted:
-            pretrained.adopt_conventions(cfg, self.state)
-        for key in _CONVENTIONS if self.origin else ():
-            cfg.merge_from_list([key, value_of(self.origin, key)])
+        """Change `cfg` to build the network of these weights, and to feed it as in training."""
+        if self.origin is None:
+            changed = _adopt(cfg, self.settings)
+            recorded = {*cfg.PROBDET.KEYS_FROM_WEIGHTS, *changed} - set(_CONVENTIONS)
+        else:  # a run that is resumed or evaluated takes the hub model's values from its checkpoint
+            recorded = {
+                key
+                for key in self.origin.PROBDET.KEYS_FROM_WEIGHTS
+                if key.startswith(_NETWORK_KEYS)
+            }
+            _adopt(cfg, {key: value_of(self.origin, key) for key in (*_CONVENTIONS, *recorded)})
+        cfg.PROBDET.KEYS_FROM_WEIGHTS = tuple(sorted(recorded))
 
     def load_into(self, model: GaussianDetector, may_lack: tuple[str, ...] = ()) -> None:
         """Load the whole model. Only parameters whose names start with `may_lack` may be absent."""
@@ -87,11 +97,33 @@ class Weights:
         model.load_state_dict(wanted | fitting)
 
 
-def read_weights(source: str) -> Weights:
-    """From a probdet model, a Detectron2 file, a timm ResNet or the hub's DETR."""
+def _adopt(cfg: CfgNode, settings: Settings) -> list[str]:
+    """Put `settings` into `cfg`, and return the keys whose values have changed."""
+    defaults, changed = default_config(), []
+    for key, value in settings.items():
+        current = value_of(cfg, key)
+        adjustable = key in _ADJUSTABLE or (key == _QUERIES and current > value)
+        chosen_by_user = adjustable and current != value_of(defaults, key)
+        if current != value and not chosen_by_user:
+            cfg.merge_from_list([key, value])
+            changed.append(key)
+    return changed
+
+
+def read_weights(source: str, with_config: bool = True) -> Weights:
+    """Read a probdet model, a Detectron2 file, a timm ResNet or a DETR of transformers.
+
+    Args:
+        source: a file, a folder, a URL, a built-in name or `hf://owner/model`. It may be empty.
+        with_config: whether to read the config.json that comes with a hub model.
+
+    Returns:
+        The weights under probdet's parameter names.
+    """
     if not source:
         return Weights({}, source)
-    if Path(source).is_dir() or source in built_in_models():
+    is_run_folder = Path(source).is_dir() and not hub_weights_in(Path(source))
+    if is_run_folder or source in built_in_models():
         return weights_of(Checkpoint.load(source))
     contents = read_weight_file(source)
     if Checkpoint.is_in(contents):
@@ -104,18 +136,38 @@ def read_weights(source: str) -> Weights:
         for key, value in stored.items()
         if isinstance(value, torch.Tensor | np.ndarray) and not key.endswith("_momentum")
     }
-    if pretrained.is_hub_detr(state):
-        classes = COCO_CLASSES if pretrained.has_coco_logits(state) else None
-        return Weights(pretrained.convert_detr(state), source, classes, converted=True)
-    if pretrained.is_timm_resnet(state):
-        return Weights(pretrained.convert_resnet(state), source, naming="suffix", converted=True)
+    if pretrained.is_hub_detr(state) or pretrained.is_timm_resnet(state):
+        try:
+            return _hub_weights(state, source, with_config)
+        except InputError:
+            raise
+        except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise InputError(
+                f"The config of {source} is damaged ({error}); copy it again."
+            ) from None
     if "conv1_w" in state:
         return Weights(state, source, naming="caffe2")
     return Weights(state, source, naming="suffix" if "stem.conv1.weight" in state else "exact")
 
 
+def _hub_weights(state: State, source: str, with_config: bool) -> Weights:
+    config = read_model_config(source, "config.json") if with_config else {}
+    if pretrained.is_timm_resnet(state):
+        state = pretrained.convert_resnet(state)
+        settings = pretrained.resnet_settings(state, config, source)
+        return Weights(state, source, naming="suffix", settings=settings)
+    if with_config and not config:
+        logger.warning("%s has no config.json beside it, so MODEL.DETR must describe it.", source)
+    preprocessor = read_model_config(source, "preprocessor_config.json") if with_config else {}
+    state, classes = pretrained.convert_detr(state, config, source)
+    settings = pretrained.detr_settings(state, config, preprocessor, source)
+    return Weights(state, source, classes, settings=settings)
+
+
 def weights_of(checkpoint: Checkpoint) -> Weights:
-    base = read_weights(checkpoint.base).state if checkpoint.base else {}
+    """Return a checkpoint's weights, completed by those of the hub model that it builds on."""
+    # The checkpoint has its own config, so a cached base needs no further download.
+    base = read_weights(checkpoint.base, with_config=False).state if checkpoint.base else {}
     return Weights(
         base | checkpoint.state,
         checkpoint.source,
@@ -127,6 +179,7 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
 
 
 def build_detector(cfg: CfgNode, classes: Classes) -> GaussianDetector:
+    """Build the untrained detector that `cfg` describes, setting its device and class count."""
     known = [key for key, kind in META_ARCH_REGISTRY if issubclass(kind, GaussianDetector)]
     check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, known)
     cfg.MODEL.DEVICE = choose_device(cfg.MODEL.DEVICE)

@@ -1,7 +1,8 @@
 """The one way to get a feature for a box: a frozen network on its crop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,39 +15,67 @@ from probdet.data.sources import Source
 from probdet.devices import choose_device
 from probdet.errors import InputError
 from probdet.progress import progress
+from probdet.retrieval.networks import load_network
 from probdet.threads import map_ahead
 
 DEFAULT_NETWORK = "facebook/dinov2-small"
 
-_SIDE = 112
 _MARGIN = 0.1  # of the box's size, on each side
 _BATCH = 64
-_MEAN, _STD = torch.tensor([123.675, 116.28, 103.53]), torch.tensor([58.395, 57.12, 57.375])
 
 
 class Extractor:
-    """`network` is on the Hugging Face hub: `timm/...`, or a DINOv2 model or its local folder."""
+    """Gives each box the feature vector of its crop.
+
+    Args:
+        network: a model on the Hugging Face hub, or its local folder. See `load_network`.
+        device: "cpu" or "cuda". The default is a GPU if there is one.
+
+    Example:
+        >>> extractor = Extractor("timm/resnet18.a1_in1k")  # doctest: +SKIP
+        >>> extractor("photo.jpg", np.array([[10, 20, 110, 220]])).shape  # doctest: +SKIP
+        (1, 512)
+    """
 
     def __init__(self, network: str = DEFAULT_NETWORK, device: str | None = None) -> None:
         self.name, self.device = network, choose_device(device)
-        try:
-            self._run = _load(network, self.device)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot load the feature network {network}: {error}") from None
+        self._network = load_network(network, self.device)
 
     def __call__(self, image: ImageLike, boxes: np.ndarray | None = None) -> np.ndarray:
-        """(N, C) for corner boxes (N, 4) in pixels, or (1, C) for the whole image."""
-        return self._features(_crops(read_image(image), boxes))
+        """Describe boxes in one image.
+
+        Args:
+            image: a file, a PIL image or an (H, W, 3) RGB array.
+            boxes: (N, 4) corners in pixels. By default, one box around the whole image.
+
+        Returns:
+            (N, C) features.
+        """
+        return self._features(_crops(read_image(image), boxes, self._network.side))
 
     def add_to(self, objects: Predictions, source: Source, image: np.ndarray) -> Predictions:
-        """`objects` with a `feature` column, given each one's row in `source`."""
+        """Describe boxes in many images.
+
+        Args:
+            objects: N boxes.
+            source: the image files.
+            image: (N,) each box's row in `source`.
+
+        Returns:
+            `objects` with an (N, C) `feature` column, and the network's name in the metadata.
+        """
         if not len(objects):
             raise InputError(f"{objects.source} has no boxes to describe.")
-        listed = zip(source.images.file_name, groups(image, len(source)), strict=True)
-        work = [(source.folder / name, rows) for name, rows in listed if len(rows)]
-        crops = map_ahead(lambda job: list(_crops(read_image(job[0]), objects.mean[job[1]])), work)
-        features = self._features(chain.from_iterable(progress(crops, "Features", total=len(work))))
-        features = features[np.argsort(np.concatenate([rows for _, rows in work]))]
+        rows_by_image = zip(source.images.file_name, groups(image, len(source)), strict=True)
+        jobs = [(source.folder / name, rows) for name, rows in rows_by_image if len(rows)]
+
+        def read_crops(job: tuple[Path, np.ndarray]) -> list[np.ndarray]:
+            path, rows = job
+            return list(_crops(read_image(path), objects.mean[rows], self._network.side))
+
+        crops = progress(map_ahead(read_crops, jobs), "Features", total=len(jobs))
+        features = self._features(chain.from_iterable(crops))
+        features = features[np.argsort(np.concatenate([rows for _, rows in jobs]))]
         described = objects.with_extras(feature=features)
         return described.with_metadata(
             images=source.images, applied=objects.metadata.applied | {"features": self.name}
@@ -56,30 +85,20 @@ class Extractor:
     def _features(self, crops: Iterator[np.ndarray]) -> np.ndarray:
         parts = []
         while batch := list(islice(crops, _BATCH)):
-            pixels = torch.from_numpy(np.stack(batch)).to(self.device)
-            pixels = (pixels - _MEAN.to(self.device)) / _STD.to(self.device)
-            parts.append(self._run(pixels.permute(0, 3, 1, 2)).cpu().numpy())
+            parts.append(
+                self._network(torch.from_numpy(np.stack(batch)).to(self.device)).cpu().numpy()
+            )
         return np.concatenate(parts)
 
 
-def _load(network: str, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    if network.startswith("timm/"):
-        import timm
-
-        model = timm.create_model(f"hf-hub:{network}", pretrained=True, num_classes=0)
-        return model.to(device).eval()
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    model = transformers.Dinov2Model.from_pretrained(network, use_safetensors=True).to(device)
-    return lambda pixels: model(pixels).pooler_output
-
-
-def _crops(pixels: np.ndarray, boxes: np.ndarray | None) -> Iterator[np.ndarray]:
+def _crops(pixels: np.ndarray, boxes: np.ndarray | None, side: int) -> Iterator[np.ndarray]:
+    """Yield the (side, side, 3) crop of each box, with a margin around it."""
     image = Image.fromarray(pixels)
     size = np.array(image.size)
-    for box in [np.r_[0, 0, size]] if boxes is None else np.reshape(boxes, (-1, 4)):
+    if boxes is None:
+        boxes = np.r_[0, 0, size]
+    for box in np.reshape(boxes, (-1, 4)):
         margin = _MARGIN * (box[2:] - box[:2])
         low = (box[:2] - margin).clip(0, size - 1)
         high = (box[2:] + margin).clip(low + 1, size)
-        yield np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, (*low, *high)))
+        yield np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, (*low, *high)))
