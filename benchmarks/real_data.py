@@ -1,8 +1,10 @@
-"""Further metrics, calibration, hardness and a certificate, on DETR's detections in COCO images.
+"""Further metrics, calibration, hardness and certificates, on DETR's detections in COCO images.
 
     python benchmarks/real_data.py DATA
 
-DATA holds coco/annotations/{fit,test}.json and predictions/detr_{fit,test}.json.
+DATA holds coco/annotations/{fit,test}.json and predictions/detr_{fit,test}.json. For three more
+detectors' certificates it holds coco_val/{fit,test}.json and
+coco_val/results/NAME_{fit,test}.json.
 """
 
 import sys
@@ -25,6 +27,24 @@ def timed(name: str, job: Callable[[], Any], clock: Callable[[], float] = time.p
     start, result = clock(), job()
     print(f"{name}: {clock() - start:.2f} s")
     return result
+
+
+def certificates(
+    detector: str,
+    fit_gt: probdet.GroundTruth,
+    fit: probdet.Predictions,
+    test_gt: probdet.GroundTruth,
+    test: probdet.Predictions,
+) -> None:
+    """Certify on `fit` with and without a target, and print how the claims turn out on `test`."""
+    for target in (None, 0.85, 0.9):
+        job = partial(probdet.certify, fit_gt, fit, target)
+        certificate = timed(f"\ncertify {detector}, target {target}", job)
+        print(
+            f"guaranteed {certificate.target_precision}, cap {certificate.cap},",
+            f"{len(certificate.category_ids)} classes,",
+            probdet.evaluate(test_gt, certificate.apply(test)).further["certificate"],
+        )
 
 
 def main(data: Path) -> None:
@@ -55,8 +75,13 @@ def main(data: Path) -> None:
         )
         print(risk_coverage(gt, calibrated, 0.85))
 
-    certificate = timed("\ncertify", partial(probdet.certify, fit_gt, fit, 0.85))
-    print(certificate, probdet.evaluate(gt, certificate.apply(test)).further, sep="\n")
+    certificates("DETR", fit_gt, fit, gt, test)
+    halves = [probdet.read_ground_truth(data / f"coco_val/{s}.json") for s in splits]
+    for detector in ("retinanet", "faster_rcnn", "yolo"):
+        results = [
+            probdet.read_predictions(data / f"coco_val/results/{detector}_{s}.json") for s in splits
+        ]
+        certificates(detector, halves[0], results[0], halves[1], results[1])
 
     large_gt, large = make_workload(5000)
     calibration = timed(

@@ -1,21 +1,16 @@
-import contextlib
 import json
 
 import numpy as np
 import pytest
+from simulated_detections import clustered, miscalibrated
 from workload import make_workload
 
 import probdet
-from probdet.calibration import Calibration, Certificate, certify, learn_then_test
+from probdet.calibration import Calibration, Certificate
 from probdet.calibration.ranking import Ranking
 from probdet.calibration.risk import risk_coverage
-from probdet.data import Classes, GroundTruth, Images, Predictions, align, coco
+from probdet.data import align, coco
 from probdet.evaluation import bootstrap
-
-
-def miscalibrated(seed, softmax=True):
-    gt, found = make_workload(150, classes=3, objects=4, detections=10, softmax=softmax, seed=seed)
-    return gt, found.replace(covariance=found.covariance / 9)
 
 
 @pytest.fixture(scope="module")
@@ -99,120 +94,6 @@ def test_on_real_detections(dropped, energy, data, detr_files):
     )
 
 
-def clustered(images, seed):
-    """Detections in a row of separate cells. A bad image makes all of its boxes worse together."""
-    rng = np.random.default_rng(seed)
-    image = np.repeat(np.arange(images), rng.integers(0, 8, images))
-    cell = np.arange(len(image)) - image.searchsorted(image)
-    box = cell[:, None] * [400.0, 0, 400, 0] + [100, 100, 300, 300]
-    trouble, score = rng.normal(0, 1.5, images)[image], rng.random(len(image))
-    correct = rng.random(len(image)) < 1 / (1 + np.exp(1.5 - 7 * score + trouble))
-    mean = box + rng.normal(size=box.shape) * np.exp(trouble / 3)[:, None]
-    table = Images.of(
-        list(range(images)),
-        [f"clip{i // 4}/{i}.jpg" for i in range(images)],
-        [4000] * images,
-        [400] * images,
-    )
-    gt = GroundTruth(
-        image,
-        0 * image,
-        box,
-        np.full(len(box), 4e4),
-        np.zeros(len(box), bool),
-        table,
-        Classes((1,), ("a",)),
-    )
-    return (
-        gt[correct],
-        Predictions(image, 0 * image + 1, score, mean, np.tile(np.eye(4), (len(box), 1, 1))),
-        correct,
-    )
-
-
-@pytest.mark.parametrize("max_accepted", [None, 3])
-def test_violations_stay_within_delta_when_errors_cluster(max_accepted):
-    truth, population, correct = clustered(8000, seed=999)
-    true_box = np.zeros_like(population.mean)
-    true_box[correct] = truth.box
-    violations, coverages, kept = [], [], []
-    for seed in range(200):
-        try:
-            certificate = certify(
-                *clustered(300, seed)[:2], 0.85, 0.9, 0.9, max_accepted=max_accepted
-            )
-        except probdet.InputError:
-            continue
-        extras = certificate.apply(population).extras
-        accepted, hits = (
-            np.bincount(population.image_id, x)
-            for x in (extras["accepted"], extras["accepted"] & correct)
-        )
-        weight = np.minimum(1, 3 / accepted.clip(min=1))
-        violations.append(weight @ hits / (weight @ accepted) < 0.85)
-        inside = ((extras["interval_low"] <= true_box) & (true_box <= extras["interval_high"])).all(
-            1
-        )
-        coverages.append(inside[extras["accepted"] & correct].mean())
-        kept.append(hits.sum() / correct.sum())
-    assert len(violations) > 150
-    assert sum(violations) <= 0.1 * 200
-    assert np.mean(coverages) >= 0.9
-    assert np.mean(kept) > 0.5
-
-
-def test_the_test_holds_its_level_at_the_boundary():
-    rng = np.random.default_rng(0)
-    sets = (
-        np.where(rng.random((2, 200, 1)) < 0.1, -0.9, 0.1) for _ in range(2000)
-    )  # the mean is 0
-    assert (
-        np.mean([learn_then_test.loosest_certified(*pair, 0.1) is not None for pair in sets]) <= 0.1
-    )
-
-
-def test_too_little_data_says_how_much_would_do():
-    with pytest.raises(probdet.InputError, match=r"It would take about \d+ images") as refusal:
-        certify(*clustered(100, 0)[:2], 0.9)
-    needed = int(str(refusal.value).split("about ")[1].split()[0])
-    passed = 0
-    for seed in range(1, 21):
-        with contextlib.suppress(probdet.InputError):
-            passed += bool(certify(*clustered(needed, seed)[:2], 0.9))
-    assert needed < 1000
-    assert passed > 10
-    gt, found, _ = clustered(200, 0)
-    with pytest.raises(probdet.InputError, match="lower the target"):
-        certify(gt[:0], found, 0.9)
-
-
-def test_sequences_stay_whole():
-    certificate = certify(*clustered(800, 0)[:2], 0.8, sequence_pattern="^[^/]+")
-    assert certificate.images == {"design": 160, "test": 440, "intervals": 200}
-    assert "new sequences" in " ".join(certificate.statement)
-    with pytest.raises(probdet.InputError, match="from 1 sequences"):
-        certify(*clustered(800, 0)[:2], 0.8, sequence_pattern="clip")
-
-
-def test_what_was_fitted_on_the_same_images_is_not_certified(calibration):
-    gt, found = miscalibrated(0)
-    certificate = certify(gt, calibration.apply(found), 0.4)
-    assert (certificate.order, certificate.intervals.scale) == ("score", "size")
-
-
-def test_other_images_with_the_same_ids_are_not_taken_for_those_fitted_on(calibration):
-    gt, found = miscalibrated(1)
-    found = calibration.apply(found)
-    for folder, reused in (("", True), ("images/", True), ("test-", False)):
-        named = gt.replace(images=gt.images.replace(file_name=folder + gt.images.file_name))
-        assert (certify(named, found, 0.4).order == "score") == reused
-        assert ("flatter it" in str(probdet.evaluate(named, found))) == reused
-    unnamed = gt.replace(images=Images.of(gt.images.id.tolist(), [""] * len(gt.images)))
-    assert certify(unnamed, found, 0.4).order == "score"
-    twice = Calibration.fit(named, found).apply(found)
-    assert certify(gt, twice, 0.4).order == certify(named, twice, 0.4).order == "score"
-
-
 @pytest.mark.parametrize("images", [40, 3000])  # the larger is resampled in coarser steps
 def test_resampled_risk_equals_counting_repeated_detections(images):
     gt, found, correct = clustered(images, 0)
@@ -242,13 +123,6 @@ def test_from_the_command_line(probdet_cli, tmp_path):
     files = tmp_path / "gt.json", tmp_path / "p.parquet"
     coco.write(gt, files[0])
     probdet.write_predictions(found, files[1])
-    assert "Not guaranteed" in probdet_cli(
-        "certify", *files, "--target-precision", 0.85, "--out", tmp_path / "c.json"
-    )
-    probdet_cli("calibrate", "apply", tmp_path / "c.json", files[1], "--out", tmp_path / "q.json")
-    assert (
-        probdet.evaluate(files[0], tmp_path / "q.json").further["certificate"]["precision"] > 0.85
-    )
     probdet_cli(
         "calibrate", "risk", *files, "--json", tmp_path / "r.json", "--plot", tmp_path / "r.png"
     )

@@ -1,7 +1,6 @@
 """From predictions to statements that hold. Works from files, without torch."""
 
-from probdet.calibration.certificate import Certificate
-from probdet.calibration.certification import certify
+from probdet.calibration.certification import Certificate, certify
 from probdet.calibration.recalibration import Calibration
 from probdet.data.stored import Stored
 

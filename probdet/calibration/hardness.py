@@ -8,7 +8,7 @@ from typing import Literal, Self
 import msgspec
 import numpy as np
 
-from probdet.calibration.certificate import priority
+from probdet.calibration.certification.rule import priority
 from probdet.calibration.features import Features, logit, sigmoid
 from probdet.calibration.logistic import fit_logistic
 from probdet.calibration.ranking import Ranking

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from probdet.calibration.certificate import priority
+from probdet.calibration.certification.rule import priority
 from probdet.calibration.ranking import COVERAGES, Ranking
 from probdet.data import (
     GroundTruth,

@@ -1,6 +1,7 @@
 """Find which detections to accept so that a precision is guaranteed, with box intervals.
 
 examples:
+  probdet certify val.json val.parquet --out certificate.json
   probdet certify val.json val.parquet --target-precision 0.85 --out certificate.json
   probdet predict output/run images/ --certificate certificate.json --out new.parquet
 """
@@ -13,8 +14,13 @@ from probdet.cli import options
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_scored_files(parser)
     parser.add_argument("--out", required=True, metavar="F")
-    options.add_target_precision(parser)
-    parser.add_argument("--confidence", type=float, default=0.9, help="default: 0.9")
+    parser.add_argument(
+        "--target-precision",
+        type=float,
+        metavar="P",
+        help="default: state the precision that the data can guarantee",
+    )
+    parser.add_argument("--confidence", type=float, default=0.9, help="of each claim; default: 0.9")
     parser.add_argument(
         "--coverage", type=float, default=0.9, help="of box intervals; default: 0.9"
     )
@@ -22,12 +28,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--max-accepted",
         type=int,
         metavar="K",
-        help="per image; certifies ordinary pooled precision",
+        help="per image; default: chosen to suit the data",
     )
     parser.add_argument(
         "--sequence-pattern",
         metavar="REGEX",
-        help="the part of a file name that is its sequence, such as '^[^/]+'",
+        help="the part of a file name that is its sequence, such as '^[^/]+'; "
+        "default: the annotations' video_id or the like",
     )
     options.add_seed(parser, "of the split; choose it beforehand")
 

@@ -1,6 +1,7 @@
 """Ground truth in COCO's annotation format."""
 
 from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +23,25 @@ class _Image(msgspec.Struct, gc=False):
     file_name: str | None = None
     width: float | None = None
     height: float | None = None
+    # What COCO-style video datasets call the sequence that a frame belongs to.
+    video_id: Any = None
+    vid_id: Any = None
+    video_name: Any = None
+    videoName: Any = None
+    video: Any = None
+    sequence_id: Any = None
+    seq_id: Any = None
+    sid: Any = None
+    sequence_name: Any = None
+    seq_name: Any = None
+    sequence: Any = None
+    seq: Any = None
+    clip_id: Any = None
+    scene_token: Any = None
+
+
+_SEQUENCE_KEYS = _Image.__struct_fields__[_Image.__struct_fields__.index("video_id") :]
+_NO_SEQUENCE = (None, "", -1)
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -78,12 +98,22 @@ def read(path: Path, masks: bool = False) -> GroundTruth:
 
 def _images(records: list[_Image], path: Path) -> Images:
     _check_ids([image.id for image in records], f"{path}: image ids")
-    return Images.of(
+    images = Images.of(
         [image.id for image in records],
         [(image.file_name or "").replace("\\", "/") for image in records],
         [_side(image.width) for image in records],
         [_side(image.height) for image in records],
     )
+    return images.replace(sequence=_sequences(records))
+
+
+def _sequences(records: list[_Image]) -> np.ndarray | None:
+    """Return each image's sequence under the first key that the file uses, if it uses any."""
+    for key in _SEQUENCE_KEYS:
+        values = list(map(attrgetter(key), records))
+        if any(value not in _NO_SEQUENCE for value in values):
+            return np.fromiter((None if v in _NO_SEQUENCE else v for v in values), object)
+    return None
 
 
 def _side(pixels: float | None) -> float:
@@ -127,9 +157,12 @@ def write(gt: GroundTruth, path: PathLike, **extra_columns: np.ndarray) -> None:
         "iscrowd": gt.crowd.astype(int),
         **extra_columns,
     }
+    images = gt.images.to_lists()
+    if gt.images.sequence is not None:
+        images["video_id"] = gt.images.sequence.tolist()
     file = {
         "info": {},
-        "images": _rows(gt.images.to_lists()),
+        "images": _rows(images),
         "categories": _rows({"id": list(gt.classes.ids), "name": list(gt.classes.names)}),
         "annotations": _rows({key: column.tolist() for key, column in annotations.items()}),
     }

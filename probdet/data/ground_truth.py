@@ -27,12 +27,18 @@ class Classes:
 
 @dataclass(frozen=True, eq=False)
 class Images(Columns):
-    """One row per image. A size of 0 or an empty file name means that it is not known."""
+    """One row per image. A size of 0 or an empty file name means that it is not known.
+
+    Attributes:
+        sequence: where the annotations name videos, the id of each image's video, or None for a
+            still image. It is not part of `to_lists`, and so is not stored with predictions.
+    """
 
     id: np.ndarray
     file_name: np.ndarray
     width: np.ndarray
     height: np.ndarray
+    sequence: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -46,7 +52,9 @@ class Images(Columns):
         return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), *sizes)
 
     def to_lists(self) -> dict[str, list]:
-        return {name: column.tolist() for name, column in vars(self).items()}
+        return {
+            name: getattr(self, name).tolist() for name in ("id", "file_name", "width", "height")
+        }
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,13 +11,15 @@ from probdet.data.json_file import read_json
 from probdet.errors import InputError, check_version
 from probdet.files import PathLike, write_text
 
-FORMAT_VERSION = 1
-
 
 class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
-    """Something fitted to one model's predictions, and then applied to others of that model."""
+    """Something fitted to one model's predictions, and then applied to others of that model.
 
-    version: int = FORMAT_VERSION
+    Each kind is a subclass with its own `tag`, and its format version is its default for `version`.
+    An earlier format of a kind is a subclass of that kind, with the earlier number as its default.
+    """
+
+    version: int = 1
     model: str
 
     def describe(self, metadata: Metadata) -> Metadata:
@@ -29,8 +31,9 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
 
     def check_model(self, metadata: Metadata) -> None:
         if metadata.model != self.model:
+            kind = str(self.__struct_config__.tag).removeprefix("probdet ")
             raise InputError(
-                f"The {type(self).__name__.lower()} is for {self.model or 'a model with no name'}, "
+                f"The {kind} is for {self.model or 'a model with no name'}, "
                 f"but the predictions are of {metadata.model or 'a model with no name'}. Use the "
                 "same model, settings and calibration, or fit a new one."
             )
@@ -46,12 +49,21 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
         write_text(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
 
     @classmethod
+    def format_version(cls) -> int:
+        """Return the version of the format that this class reads and writes."""
+        return next(f.default for f in msgspec.structs.fields(cls) if f.name == "version")
+
+    @classmethod
     def from_dict(cls, contents: dict[str, Any], source: str) -> Self:
         """`Stored.from_dict` gives whichever kind the contents are."""
-        kinds = {kind.__struct_config__.tag: kind for kind in cls.__subclasses__() or [cls]}
+        kinds = {
+            k.__struct_config__.tag: k for k in (cls.__subclasses__() if cls is Stored else [cls])
+        }
         if (kind := kinds.get(str(contents.get("format")))) is None:
             raise InputError(f"{source} is not a {' or '.join(map(str, kinds))}.")
-        check_version(contents.get("version"), FORMAT_VERSION, source)
+        version = contents.get("version")
+        kind = next((old for old in kind.__subclasses__() if old.format_version() == version), kind)
+        check_version(version, kind.format_version(), source)
         try:
             return msgspec.convert(contents, kind)
         except msgspec.ValidationError as error:

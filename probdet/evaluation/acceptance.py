@@ -8,17 +8,28 @@ from probdet.evaluation.scores import mean
 from probdet.evaluation.verdicts import verdicts
 
 
-def acceptance(found: Aligned, predictions: Predictions) -> dict[str, float]:
-    """Of the accepted detections, whatever the score threshold."""
-    accepted = found[predictions.extras["accepted"][found.row].astype(bool)]
-    some, every = verdicts(accepted, accepted.score), verdicts(found, found.score)
+def acceptance(detections: Aligned, predictions: Predictions) -> dict[str, float]:
+    """Measure the accepted detections, whatever the score threshold.
+
+    Args:
+        detections: `predictions`, joined to the ground truth.
+        predictions: marked by a certificate.
+
+    Returns:
+        The number accepted, their share of all and of the correct detections, their pooled
+        precision, and the coverage of their intervals, which is NaN if the certificate gives none.
+    """
+    accepted = detections[predictions.extras["accepted"][detections.row].astype(bool)]
+    of_accepted, of_all = verdicts(accepted, accepted.score), verdicts(detections, detections.score)
     matches = on_objects(accepted)
-    true, rows = found.gt.box[matches.object], accepted.row[matches.detection]
+    true_boxes, rows = detections.gt.box[matches.object], accepted.row[matches.detection]
     low, high = (predictions.extras[f"interval_{side}"][rows] for side in ("low", "high"))
+    inside = ((low <= true_boxes) & (true_boxes <= high)).all(1)
+    has_intervals = predictions.metadata.applied["certificate"].get("coverage") is not None
     return {
         "accepted": len(accepted),
-        "share_of_all": len(accepted) / len(found) if len(found) else np.nan,
-        "share_of_correct": some.correct.sum() / max(every.correct.sum(), 1),
-        "precision": mean(some.correct[some.counts]),
-        "interval_coverage": mean(((low <= true) & (true <= high)).all(1)),
+        "share_of_all": len(accepted) / len(detections) if len(detections) else np.nan,
+        "share_of_correct": of_accepted.correct.sum() / max(of_all.correct.sum(), 1),
+        "precision": mean(of_accepted.correct[of_accepted.counts]),
+        "interval_coverage": mean(inside) if has_intervals else np.nan,
     }

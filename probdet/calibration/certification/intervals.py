@@ -1,0 +1,105 @@
+"""The claim on box intervals: the share of true boxes with all four edges inside them.
+
+The intervals form a family that widens with a level. Levels are tested from the widest to the
+narrowest, as rules are for precision, with "inside its intervals" in place of "correct".
+"""
+
+from typing import Literal, Self
+
+import msgspec
+import numpy as np
+
+from probdet.calibration.certification import learn_then_test
+from probdet.calibration.certification.units import Units
+from probdet.data import Predictions
+
+Scale = Literal["sigma", "size"]
+
+_LEVELS = 1 / (1 + np.exp(-np.linspace(6, -3, 181)))  # evenly spaced in log odds
+
+
+def nested_intervals(
+    predictions: Predictions, scale: Scale, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the family's intervals at one level: each edge +- the level's odds times its scale.
+
+    Args:
+        level: between 0 and 1. All that the test needs is that a higher one gives wider intervals.
+
+    Returns:
+        The lower and the upper limits (N, 4) of the corners, in pixels.
+    """
+    reach = level / (1 - level) * edge_scales(predictions, scale)
+    return predictions.mean - reach, predictions.mean + reach
+
+
+def edge_scales(predictions: Predictions, scale: Scale) -> np.ndarray:
+    """Return (N, 4): each edge's sigma, or the root of the box's size across that edge."""
+    if scale == "size" or not len(predictions):
+        return np.sqrt(np.tile(predictions.mean[:, 2:] - predictions.mean[:, :2], 2).clip(min=1))
+    assert predictions.covariance is not None
+    return np.sqrt(predictions.covariance.diagonal(0, 1, 2).clip(min=1e-4))
+
+
+class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The certified member of `nested_intervals`.
+
+    Attributes:
+        coverage: the share of true boxes that the intervals are to hold.
+        scale: each edge's predicted "sigma", or the root of the box's "size" across that edge.
+        level: the lowest that passed, or None if none did and so no intervals are given.
+    """
+
+    coverage: float
+    scale: Scale
+    level: float | None
+
+    @classmethod
+    def certify(
+        cls,
+        accepted: Predictions,
+        true_boxes: np.ndarray,
+        unit: np.ndarray,
+        units: Units,
+        *,
+        cap: int,
+        coverage: float,
+        scale: Scale,
+        delta: float,
+    ) -> Self:
+        """Find the narrowest intervals that are shown to reach `coverage`.
+
+        Args:
+            accepted: the N accepted detections that are on an object.
+            true_boxes: (N, 4) the corners of their objects, in pixels.
+            unit: (N,) each one's number in `units`.
+            cap: the most that are accepted in an image.
+            delta: the chance allowed for a false claim.
+        """
+        inside = np.zeros((units.count, len(_LEVELS)))
+        for column, level in enumerate(_LEVELS):
+            low, high = nested_intervals(accepted, scale, level)
+            holds = ((low <= true_boxes) & (true_boxes <= high)).all(1)
+            inside[:, column] = np.bincount(unit, holds, units.count)
+        boxes = np.bincount(unit, minlength=units.count)[:, None]
+        margins = learn_then_test.margins(boxes, inside, coverage, cap * units.longest)
+        last = learn_then_test.last_passed(*units.design_and_test(margins), delta)
+        return cls(coverage, scale, None if last is None else float(_LEVELS[last]))
+
+    @property
+    def claimed_coverage(self) -> float | None:
+        """The coverage, or None if no intervals are given."""
+        return None if self.level is None else self.coverage
+
+    def limits(
+        self, predictions: Predictions, accepted: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corners' lower and upper limits (N, 4), which are infinite without a level.
+
+        Args:
+            accepted: a mask (N,). Only the intervals of format version 1 depend on it.
+        """
+        if self.level is None:
+            unbounded = np.full(predictions.mean.shape, np.inf)
+            return -unbounded, unbounded
+        return nested_intervals(predictions, self.scale, self.level)

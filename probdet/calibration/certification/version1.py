@@ -1,0 +1,57 @@
+"""Certificates in format version 1, which are read and applied but no longer made.
+
+They accept every class, their cap holds only if `pooled` is set, and their intervals are conformal:
+coverage holds on average over calibration sets, not with a confidence. The fields keep their
+order, on which a certificate's digest depends.
+"""
+
+import msgspec
+import numpy as np
+
+from probdet.calibration.certification.certificate import Certificate
+from probdet.calibration.certification.intervals import Scale, edge_scales
+from probdet.calibration.certification.rule import priority, rank_in_image
+from probdet.data import Predictions
+from probdet.data.columns import Id, dense_codes
+
+
+class ConformalIntervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Each edge +- a conformal quantile times its scale.
+
+    Attributes:
+        scores: sorted; for each calibration box, its largest scaled error.
+    """
+
+    coverage: float
+    scale: Scale
+    scores: list[float]
+
+    @property
+    def claimed_coverage(self) -> float:
+        return self.coverage
+
+    def limits(
+        self, predictions: Predictions, accepted: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return limits (N, 4) that allow for all of an image's `accepted` boxes lying outside."""
+        image = dense_codes(predictions.image_id)
+        in_image = np.bincount(image, accepted)[image].clip(min=1)
+        rank = np.ceil(self.coverage * (len(self.scores) + in_image) - 1e-9).astype(int)
+        quantile = np.append(self.scores, np.inf)[(rank - 1).clip(max=len(self.scores))]
+        reach = quantile[:, None] * edge_scales(predictions, self.scale)
+        return predictions.mean - reach, predictions.mean + reach
+
+
+class CertificateVersion1(Certificate, frozen=True, kw_only=True):
+    """What `Certificate.load` gives for a version 1 file."""
+
+    version: int = 1
+    intervals: ConformalIntervals  # type: ignore[assignment]
+    category_ids: list[Id] | msgspec.UnsetType = msgspec.UNSET  # type: ignore[assignment]
+
+    def _accepts(self, predictions: Predictions) -> np.ndarray:
+        priorities = priority(predictions, self.order)
+        if not self.pooled:
+            return priorities >= self.rule.threshold
+        ranks = rank_in_image(dense_codes(predictions.image_id), priorities)
+        return self.rule.accepts(priorities, ranks)

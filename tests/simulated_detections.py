@@ -1,0 +1,37 @@
+"""Simulated detectors whose correct detections are known without any matching."""
+
+import numpy as np
+from workload import make_workload
+
+from probdet.data import Classes, GroundTruth, Images, Predictions
+
+
+def miscalibrated(seed, softmax=True):
+    gt, found = make_workload(150, classes=3, objects=4, detections=10, softmax=softmax, seed=seed)
+    return gt, found.replace(covariance=found.covariance / 9)
+
+
+def in_cells(images, image, score, correct, error=0.0, label=0, names=("a",)):
+    """Ground truth and predictions in which each detection has a cell of its image to itself.
+
+    `image` is sorted. A detection's box is its cell's plus `error`, and the cell holds an object of
+    the class `label` where `correct` is set.
+    """
+    cell = np.arange(len(image)) - image.searchsorted(image)
+    box = cell[:, None] * [400.0, 0, 400, 0] + [100, 100, 300, 300]
+    label, ids = label + 0 * image, list(range(images))
+    table = Images.of(ids, [f"clip{i // 4}/{i}.jpg" for i in ids], [10**5] * images, [400] * images)
+    classes = Classes(tuple(range(1, len(names) + 1)), tuple(names))
+    gt = GroundTruth(image, label, box, np.full(len(box), 4e4), image < 0, table, classes)
+    covariance = np.tile(np.eye(4), (len(box), 1, 1))
+    return gt[correct], Predictions(image, label + 1, score, box + error, covariance)
+
+
+def clustered(images, seed):
+    """A bad image makes all of its boxes worse together. Also returns which are correct."""
+    rng = np.random.default_rng(seed)
+    image = np.repeat(np.arange(images), rng.integers(0, 8, images))
+    trouble, score = rng.normal(0, 1.5, images)[image], rng.random(len(image))
+    correct = rng.random(len(image)) < 1 / (1 + np.exp(1.5 - 7 * score + trouble))
+    error = rng.normal(size=(len(image), 4)) * np.exp(trouble / 3)[:, None]
+    return *in_cells(images, image, score, correct, error), correct
