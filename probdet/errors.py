@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake in what the user gave us."""
+"""The exceptions that stand for something the user can mend, and not for a fault of probdet."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
@@ -6,6 +6,10 @@ from itertools import islice
 
 class InputError(ValueError):
     """Bad input. The message names the file, the record and the mend; commands exit with 2."""
+
+
+class WriteError(InputError, OSError):
+    """An output could not be written, as on a full disk."""
 
 
 def first_few(values: Iterable[object], count: int = 5) -> str:

@@ -4,12 +4,13 @@ A module's docstring is its help, and it imports heavy libraries only inside `ru
 """
 
 import argparse
-import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from probdet import __version__
+from probdet.cli.streams import guarded_streams
 from probdet.errors import InputError
 
 COMMANDS = (
@@ -67,12 +68,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0, 1 if some images were skipped, or 2 for a mistake in the input."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not know a name's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(argv)
+    """The exit status is 0, 1 if some images were skipped, or 2 for bad input or a full disk."""
     try:
-        return args.run(args) or 0
+        with guarded_streams():
+            args = build_parser().parse_args(argv)
+            return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
     except InputError as error:
@@ -85,5 +85,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if (missing := (error.name or "").partition(".")[0]) not in _NEEDS:
             raise
         message = f"{missing} is not installed. This command needs {_NEEDS[missing]}."
-    print(f"probdet: error: {message}", file=sys.stderr)
+    with suppress(OSError), guarded_streams():
+        print(f"probdet: error: {message}", file=sys.stderr)
     return 2

@@ -8,6 +8,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import options
 from probdet.cli.actions import add_actions
 
@@ -36,7 +37,7 @@ def _fit(args: Namespace) -> None:
     """Fit on images that the detector was not trained on."""
     from probdet.calibration import Calibration
 
-    options.protect([args.gt, args.predictions], args.out)
+    options.check_outputs(args, out=file_kinds.CALIBRATION)
     gt, alignment = options.ground_truth(args), options.alignment(args)
     calibration = Calibration.fit(gt, args.predictions, args.score_threshold, **alignment)
     calibration.save(args.out)
@@ -47,8 +48,10 @@ def _apply(args: Namespace) -> None:
     """Apply a calibration or a certificate to predictions of the same model."""
     from probdet.calibration import Stored
     from probdet.data import read_predictions, write_predictions
+    from probdet.data.io import prediction_format
 
-    options.protect([args.file, args.predictions], args.out)
+    options.check_outputs(args, out=file_kinds.PREDICTIONS)
+    prediction_format(args.out)
     result = Stored.load(args.file).apply(read_predictions(args.predictions))
     write_predictions(result, args.out)
     print(f"Wrote {len(result)} detections to {args.out}.")
@@ -59,13 +62,15 @@ def _risk(args: Namespace) -> None:
     from probdet.calibration.risk import risk_coverage
     from probdet.files import write_json
 
-    options.protect([args.gt, args.predictions], args.json, args.plot)
+    options.check_outputs(args, json=file_kinds.RISK_CURVES, plot=file_kinds.PLOT)
+    if args.plot:
+        from probdet.visualization import figures
+
+        figures.plot_format(args.plot)
     gt, alignment = options.ground_truth(args), options.alignment(args)
     report = risk_coverage(gt, args.predictions, args.target_precision, **alignment)
     print(report)
     if args.json:
         write_json(args.json, report.to_dict())
     if args.plot:
-        from probdet.visualization import figures
-
         figures.save(figures.risk_coverage(report), args.plot)

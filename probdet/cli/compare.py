@@ -6,6 +6,7 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import options
 
 
@@ -30,7 +31,8 @@ def run(args: Namespace) -> None:
     from probdet.evaluation.comparison import compare
     from probdet.files import write_json, write_text
 
-    options.protect([args.gt, *args.predictions], args.json, args.html, args.markdown)
+    markdown = {} if args.markdown == "-" else {"markdown": file_kinds.MARKDOWN_TABLE}
+    options.check_outputs(args, json=file_kinds.COMPARISON, html=file_kinds.HTML_REPORT, **markdown)
     comparison = compare(
         options.ground_truth(args),
         args.predictions,

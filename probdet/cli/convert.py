@@ -6,6 +6,7 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import options
 
 
@@ -18,5 +19,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from probdet.data import convert
 
-    options.protect([args.source, args.gt], args.out)
+    options.check_outputs(args, out=file_kinds.PREDICTIONS)
     print(f"Wrote {len(convert(args.source, args.out, args.gt))} detections to {args.out}.")

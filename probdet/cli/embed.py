@@ -13,6 +13,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
+from probdet import file_kinds
 from probdet.cli import model_options, options
 from probdet.cli.actions import add_actions
 
@@ -55,18 +56,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    inputs = [getattr(args, name, None) for name in ("source", "gt", "objects", "embedding")]
-    options.protect(inputs, getattr(args, "out", None))
+    if getattr(args, "out", None):
+        from probdet.data.io import prediction_format
+
+        kind = file_kinds.EMBEDDING if args.action is _fit else file_kinds.PREDICTIONS
+        options.check_outputs(args, out=kind)
+        if kind == file_kinds.PREDICTIONS:
+            prediction_format(args.out)
     args.action(args)
 
 
 def _extract(args: Namespace) -> None:
     """Give each labelled or detected box a feature."""
     from probdet.data import write_predictions
-    from probdet.data.io import prediction_format
     from probdet.retrieval.extraction import with_features
 
-    prediction_format(args.out)
     objects = with_features(
         args.source, args.images, args.gt, args.score_threshold, args.network, args.device
     )

@@ -7,6 +7,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import options
 
 
@@ -34,9 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from probdet.evaluation import evaluate, further
 
-    options.protect(
-        [args.gt, args.predictions, *(args.in_distribution or ())], args.json, args.html
-    )
+    options.check_outputs(args, json=file_kinds.REPORT, html=file_kinds.HTML_REPORT)
     metrics = further.chosen([name for word in args.metrics for name in word.split(",")])
     familiar = None
     if args.in_distribution:

@@ -6,6 +6,7 @@ example:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import model_options, options
 
 
@@ -15,9 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    options.check_outputs(args, out=file_kinds.ONNX_MODEL)
+
     from probdet.inference.export import export
     from probdet.inference.predictor import Predictor
 
-    options.protect([args.model], args.out)
     names = export(Predictor.load(args.model, device="cpu", raw=True), args.out)
     print(f"Wrote {args.out}: image (H, W, 3) uint8 RGB -> {', '.join(names)}, all uncalibrated.")

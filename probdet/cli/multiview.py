@@ -10,6 +10,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import model_options, options
 from probdet.cli.actions import add_actions
 
@@ -40,7 +41,7 @@ def _fit(args: Namespace) -> None:
     from probdet.multiview.training import fit_pair_model
     from probdet.retrieval.extraction import with_features
 
-    options.protect([args.views], args.out)
+    options.check_outputs(args, out=file_kinds.MULTIVIEW_MODEL)
     views = with_features(args.views, args.images, None, 0, args.network, args.device)
     model = fit_pair_model(views, args.seed)
     model.save(args.out)
@@ -58,7 +59,7 @@ def _fuse(args: Namespace) -> None:
     from probdet.multiview.observer import recognise
     from probdet.retrieval.extraction import with_features
 
-    options.protect([args.model, args.views], args.json)
+    options.check_outputs(args, json=file_kinds.FUSED_VIEWS)
     model = PairModel.load(args.model)
     views = with_features(args.views, args.images, None, 0, model.model or None, args.device)
     views = views if args.object_id is None else views[rows_of(views, args.object_id)]

@@ -1,16 +1,21 @@
 """Options for the files that commands read and write, spelled alike everywhere."""
 
-import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
-from probdet.errors import InputError
+from probdet import file_kinds, files
 
 if TYPE_CHECKING:
     from probdet.data import GroundTruth
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
 PREDICTIONS_HELP = "Parquet, or a COCO result list"
+
+_INPUT_ARGUMENTS = (
+    *("gt", "labels", "class_names", "hierarchy", "in_distribution"),
+    *("predictions", "source", "objects", "views", "image"),
+    *("model", "ensemble", "calibration", "certificate", "embedding", "file"),
+)
 
 
 def add_images(parser: ArgumentParser) -> None:
@@ -19,9 +24,7 @@ def add_images(parser: ArgumentParser) -> None:
     )
 
 
-def add_score_threshold(
-    parser: ArgumentParser, default: float | str = "the best F1 per class"
-) -> None:
+def add_score_threshold(parser: ArgumentParser, default: float | str = "the best F1") -> None:
     """`default` is a number, or says in words what the command does without one."""
     value = default if isinstance(default, float) else None
     parser.add_argument(
@@ -90,8 +93,8 @@ def _renaming(text: str) -> tuple[str, str]:
 def ground_truth(args: Namespace, masks: bool = False) -> "GroundTruth":
     from probdet.data import read_ground_truth
 
-    files = {name: getattr(args, name) for name in ("labels", "class_names", "hierarchy")}
-    return read_ground_truth(args.gt, masks, **files)
+    companions = {name: getattr(args, name) for name in ("labels", "class_names", "hierarchy")}
+    return read_ground_truth(args.gt, masks, **companions)
 
 
 def alignment(args: Namespace) -> dict[str, Any]:
@@ -102,9 +105,25 @@ def alignment(args: Namespace) -> dict[str, Any]:
     }
 
 
-def protect(inputs: list[str | None], *outputs: str | None) -> None:
-    """Refuse to write over a file that the command reads."""
-    given = {os.path.realpath(path) for path in inputs if path}
-    for output in filter(None, outputs):
-        if os.path.realpath(output) in given:
-            raise InputError(f"{output} is also an input; choose another name for the output.")
+def inputs(args: Namespace) -> list[str]:
+    """Return every path that a command's arguments name for reading."""
+    paths = []
+    for name in _INPUT_ARGUMENTS:
+        if value := getattr(args, name, None):
+            paths += value if isinstance(value, list) else [value]
+    return paths
+
+
+def check_outputs(args: Namespace, **kinds: str) -> None:
+    """Refuse outputs that would destroy a file. Each command calls this before it does any work.
+
+    Args:
+        kinds: for each output argument, such as `out`, the kind of file that it names.
+    """
+    outputs = [(getattr(args, name), kind) for name, kind in kinds.items() if getattr(args, name)]
+    files.check_outputs(outputs, inputs(args))
+
+
+def protect(read: list[str], certificate: str) -> None:
+    """Refuse to write a certificate where it would destroy a file."""
+    files.check_outputs([(certificate, file_kinds.CERTIFICATE)], read)

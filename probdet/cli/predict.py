@@ -11,7 +11,9 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from probdet import file_kinds
 from probdet.cli import model_options, options
+from probdet.cli.streams import guarded_streams
 
 if TYPE_CHECKING:
     from probdet.data import Predictions
@@ -33,15 +35,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from probdet.data.io import prediction_format
-    from probdet.engine.launch import launch
 
+    options.check_outputs(args, out=file_kinds.PREDICTIONS)
     if args.out:
         prediction_format(args.out)
-        options.protect(args.source, args.out)
+
+    from probdet.engine.launch import launch
+
     job = partial(_predict, args)
     return launch(job, model_options.placement(args), cpu=args.device == "cpu")
 
 
+@guarded_streams()  # with several devices this runs in new processes
 def _predict(args: Namespace) -> int:
     from detectron2.utils import comm
 

@@ -5,8 +5,11 @@ example:
 """
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+from probdet import file_kinds
 from probdet.cli import options
+from probdet.files import check_outputs, writing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,5 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from probdet.data.open_images_splits import write_splits
 
-    for name, split in write_splits(options.ground_truth(args), args.out)["splits"].items():
+    check_outputs([(Path(args.out) / "manifest.json", file_kinds.OTHER)])
+    gt = options.ground_truth(args)
+    with writing(args.out):
+        manifest = write_splits(gt, args.out)
+    for name, split in manifest["splits"].items():
         print(f"{args.out}/{name}/bbox.csv: {split['images']} images, {split['boxes']} boxes")

@@ -7,7 +7,9 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from probdet import file_kinds
 from probdet.cli import model_options, options
+from probdet.files import check_outputs, locked, write_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,23 +28,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    out = Path(args.out)
+    report, page = out / "sweep.json", out / "sweep.html"
+    outputs = {out / f"severity_{n}.parquet": file_kinds.PREDICTIONS for n in (0, *args.severity)}
+    outputs |= {report: file_kinds.SWEEP, page: file_kinds.HTML_REPORT}
+    check_outputs(outputs.items(), options.inputs(args))
+
     import imagecorruptions  # noqa: F401  # if it is missing, say so before the clean pass
 
-    from probdet.files import write_json
     from probdet.inference.sweep import sweep
     from probdet.visualization.html import write_html
 
     gt, settings = options.ground_truth(args), options.alignment(args)
-    result = sweep(
-        model_options.predictor(args),
-        gt,
-        args.out,
-        args.severity,
-        args.corruption,
-        score_threshold=args.score_threshold,
-        **settings,
-    )
-    print(result)
-    write_json(Path(args.out) / "sweep.json", result.to_dict())
-    write_html(result, Path(args.out) / "sweep.html", args.images)
+    with locked(out / ".sweep.lock", out):
+        result = sweep(
+            model_options.predictor(args),
+            gt,
+            out,
+            args.severity,
+            args.corruption,
+            score_threshold=args.score_threshold,
+            **settings,
+        )
+        print(result)
+        write_json(report, result.to_dict())
+        write_html(result, page, args.images)
     return int(result.skipped > 0)

@@ -14,7 +14,7 @@ import orjson
 import simdjson
 
 from probdet.data.columns import id_array
-from probdet.data.json_stream import read_batches
+from probdet.data.json_stream import MAX_RECORD_BYTES, read_batches
 from probdet.data.predictions import Metadata, Predictions
 from probdet.data.records import (
     METADATA_KEY,
@@ -144,6 +144,11 @@ def _encode(numbered: tuple[int, Predictions]) -> bytes:
         records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
     # orjson reads the arrays directly, and gives float32 only the digits that it has.
     lines = [orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) for record in records]
+    if len(lines[0]) > MAX_RECORD_BYTES:
+        raise InputError(
+            f"The metadata of {part.source} is larger than the limit of {MAX_RECORD_BYTES >> 20} "
+            "MB for one JSON record. Write a .parquet file instead."
+        )
     return b",\n".join([b"", *lines] if number else lines)
 
 

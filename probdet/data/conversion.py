@@ -1,5 +1,8 @@
 """COCO JSON to Parquet and back."""
 
+import os
+
+from probdet import file_kinds
 from probdet.data.class_alignment import class_index, model_classes
 from probdet.data.ground_truth import Classes, GroundTruth
 from probdet.data.io import (
@@ -9,7 +12,7 @@ from probdet.data.io import (
     write_predictions,
 )
 from probdet.data.predictions import Predictions
-from probdet.files import PathLike
+from probdet.files import PathLike, check_outputs
 
 
 def convert(
@@ -17,6 +20,8 @@ def convert(
 ) -> Predictions:
     """Write `source` in the format of `out`. `gt` names the classes of a file that does not."""
     prediction_format(out)
+    files = [f for f in (source, gt) if isinstance(f, str | os.PathLike)]
+    check_outputs([(out, file_kinds.PREDICTIONS)], files)
     predictions = read_predictions(source)
     if gt is not None and predictions.metadata.classes is None:
         gt = read_ground_truth(gt)

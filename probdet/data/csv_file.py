@@ -14,7 +14,9 @@ from probdet.errors import InputError
 from probdet.files import text_encoding
 from probdet.progress import progress
 
-_TITLE_LINES = 20
+_MAX_TITLE_LINES = 19
+_SEARCHED_LINES = 1000  # further than a header may be, so as to say where it is
+_BLOCK_BYTES = 4 << 20
 _FLAGS = {"true": "1", "false": "0"}
 
 
@@ -80,7 +82,9 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
     if repeated := [key for key in wanted if names.count(key) > 1]:
         raise InputError(f"{path} has two columns named {repeated[0]}; remove one.")
     options = (
-        csv.ReadOptions(skip_rows=skip, column_names=names, encoding=encoding, block_size=4 << 20),
+        csv.ReadOptions(
+            skip_rows=skip, column_names=names, encoding=encoding, block_size=_BLOCK_BYTES
+        ),
         csv.ParseOptions(delimiter=delimiter, invalid_row_handler=_skip_if_blank),
         csv.ConvertOptions(include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())),
     )
@@ -90,6 +94,11 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
             yield Rows(batch, path, first)
             first += len(batch)
     except pa.ArrowInvalid as error:
+        if "straddl" in str(error):
+            raise InputError(
+                f"{path}: a row after data row {first - 1} is longer than the limit of "
+                f"{_BLOCK_BYTES >> 20} MB. Shorten it, or close its quotation mark."
+            ) from None
         if "Empty CSV" not in str(error):
             raise InputError(
                 f"{path} is truncated or damaged ({error}). Fix that row, or save it as UTF-8 CSV."
@@ -104,12 +113,20 @@ def _header(path: Path, encoding: str, required: Sequence[str]) -> tuple[int, st
     """The lines to skip, the delimiter, and the column keys."""
     found: list[str] = []
     with path.open(encoding=encoding, errors="replace") as file:
-        for number, line in enumerate(islice(file, _TITLE_LINES), 1):
+        for number, line in enumerate(islice(file, _SEARCHED_LINES), 1):
             delimiter = max(",;\t|", key=line.count)
             names = [_key(name) for name in line.split(delimiter)]
             present = [name for name in required if _key(name) in names]
             if len(present) == len(required):
+                if number - 1 > _MAX_TITLE_LINES:
+                    raise InputError(
+                        f"{path} has {number - 1} lines above its header, and the limit is "
+                        f"{_MAX_TITLE_LINES}. Remove them."
+                    )
                 return number, delimiter, names
             found = max(found, present, key=len)
     missing = ", ".join(name for name in required if name not in found)
-    raise InputError(f"{path} lacks the columns {missing}; its header needs {', '.join(required)}.")
+    place = "" if found else f" The limit is {_MAX_TITLE_LINES} lines above the header."
+    raise InputError(
+        f"{path} lacks the columns {missing}; its header needs {', '.join(required)}.{place}"
+    )

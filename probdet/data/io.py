@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from probdet import file_kinds
 from probdet.data import coco, voc
 from probdet.data.ground_truth import GroundTruth
 from probdet.data.predictions import Predictions
@@ -77,5 +78,5 @@ def write_predictions(predictions: Predictions | Iterable[Predictions], path: Pa
         starts = progress(range(0, max(len(whole), 1), step), "Writing", unit="block")
         predictions = (whole[start : start + step] for start in starts)
     writer = prediction_format(path)
-    with atomic_path(path) as temporary:
+    with atomic_path(path, file_kinds.PREDICTIONS) as temporary:
         writer.write(predictions, temporary)

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import simdjson
 
+from probdet.data.json_file import TOO_DEEP, TOO_MANY_DIGITS
 from probdet.errors import InputError
 from probdet.files import text_encoding
 from probdet.progress import progress
@@ -17,6 +19,7 @@ BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 256 << 20
 
 _SEPARATOR = re.compile(r"\s*,?\s*")
+_UNFINISHED = "a record does not end"
 
 
 def read_batches(path: Path) -> Iterator[list[Any]]:
@@ -35,6 +38,8 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
             except (ValueError, RuntimeError):
                 items, rest, problem = _parse_singly(rest + block)
             count += len(items)
+            if problem in (TOO_DEEP, TOO_MANY_DIGITS):
+                raise InputError(f"{path}, record {count}: {problem}.")
             stuck = not items
             if items:
                 yield items
@@ -42,6 +47,11 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
             if stuck and (not block or len(rest) > MAX_RECORD_BYTES):
                 break
     if rest.strip().removeprefix(b",").lstrip() != b"]":
+        if len(rest) > MAX_RECORD_BYTES and problem == _UNFINISHED:
+            raise InputError(
+                f"{path}, record {count}: it is larger than the limit of {MAX_RECORD_BYTES >> 20} "
+                "MB for one JSON record. Remove its long fields, or use Parquet."
+            )
         cut_off = not block and not re.search(rb"\}\s*\]\s*\Z", rest[-4096:])
         cause = "the file is truncated" if cut_off else f"invalid JSON ({problem})"
         raise InputError(f"{path}, record {count}: {cause}. Write or copy it again.")
@@ -69,12 +79,32 @@ def _parse_quickly(parser: simdjson.Parser, rest: bytes, block: bytes) -> tuple[
 
 def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
     """The leading whole items, the rest, and why the rest did not parse. Accepts NaN."""
+    if _ends_inside_first_item(raw):
+        return [], raw, _UNFINISHED
     text, items, end = raw.decode(errors="surrogateescape"), list[Any](), 0
     decoder = json.JSONDecoder()
     while True:
         try:
             item, end = decoder.raw_decode(text, _SEPARATOR.match(text, end).end())  # type: ignore[union-attr]
         except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", "nested too deeply or a number too long")
-            return items, text[end:].encode(errors="surrogateescape"), problem
+            return items, text[end:].encode(errors="surrogateescape"), _problem(error)
         items.append(item)
+
+
+def _ends_inside_first_item(raw: bytes) -> bool:
+    """Scans without building objects, which for a huge record would take many gigabytes."""
+    try:
+        msgspec.json.decode(raw.lstrip().removeprefix(b","), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return "truncated" in str(error)
+    return False
+
+
+def _problem(error: ValueError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if not isinstance(error, json.JSONDecodeError):
+        return TOO_MANY_DIGITS
+    # A block can end anywhere, even in the middle of a word such as -Infinity.
+    at_end = len(error.doc) - error.pos <= len("-Infinity") and len(error.doc) > MAX_RECORD_BYTES
+    return _UNFINISHED if at_end or error.msg.startswith("Unterminated") else error.msg

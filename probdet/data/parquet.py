@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probdet.data.columns import id_array
+from probdet.data.json_file import TOO_DEEP
 from probdet.data.predictions import Metadata, Predictions
 from probdet.data.records import (
     METADATA_KEY,
@@ -35,18 +36,34 @@ _SHAPES = {
 def read(path: Path) -> Predictions:
     try:
         return _read(path)
-    except (pa.ArrowException, json.JSONDecodeError) as error:
+    except RecursionError:
+        raise InputError(f"{path}, metadata: {TOO_DEEP}.") from None
+    except (pa.ArrowException, json.JSONDecodeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # Arrow's own errors have no number
+            raise
+        if "size limit" in str(error):
+            raise _too_much_metadata(path) from None
         raise InputError(
-            f"{path} is truncated or not Parquet ({error}). Write or copy it again."
+            f"{path} is truncated or not Parquet ({str(error).strip()}). Write or copy it again."
         ) from None
 
 
+def _too_much_metadata(source: object) -> InputError:
+    return InputError(
+        f"The metadata of {source} is larger than the limit of 1 GB in Parquet. Split the images "
+        "among several files."
+    )
+
+
 def _read(path: Path) -> Predictions:
-    footer = pq.ParquetFile(path, thrift_string_size_limit=_MAX_METADATA_BYTES).metadata
+    longest = _MAX_METADATA_BYTES * 3 // 2  # Arrow stores a second copy in base64, a third longer
+    footer = pq.ParquetFile(path, thrift_string_size_limit=longest).metadata
     names = footer.schema.to_arrow_schema().names
     if missing := [name for name in REQUIRED if name not in names]:
         raise InputError(f"{path} has no column {missing[0]}; predictions need {REQUIRED}.")
     stored = (footer.metadata or {}).get(METADATA_KEY.encode())
+    if stored and len(stored) > _MAX_METADATA_BYTES:
+        raise _too_much_metadata(path)
     metadata = Metadata.from_dict(json.loads(stored), str(path)) if stored else Metadata()
     sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
     starts = [0, *accumulate(sizes)]
@@ -120,6 +137,8 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
     first = next(parts)
     first = first if len(first) else next(filter(len, parts), first)  # an empty file has no columns
     metadata = {METADATA_KEY: json.dumps(first.metadata.to_dict())}
+    if len(metadata[METADATA_KEY]) > _MAX_METADATA_BYTES:
+        raise _too_much_metadata(first.source)
     schema = _table(first).schema.with_metadata(metadata)
     # Floats neither repeat nor compress, and trying would slow down every read.
     ids = list(REQUIRED[:2])

@@ -4,6 +4,7 @@ Each edge of a coloured tile is blurred, and hidden in haze, by its own amount. 
 is the true one plus Gaussian noise whose sigma is in proportion to that amount.
 """
 
+import io
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from PIL import Image
 from probdet.data import coco
 from probdet.data.boxes import area, intersection
 from probdet.data.ground_truth import Classes, GroundTruth, Images
+from probdet.files import write_bytes
 
 SIDE = 128
 CLASSES = Classes((1, 2, 3), ("red", "green", "blue"))
@@ -33,7 +35,9 @@ def write_scenes(folder: Path, count: int, seed: int) -> Path:
         box = _layout(rng)
         label = rng.integers(len(CLASSES), size=len(box))
         sigma = np.exp(rng.uniform(math.log(_MIN_SIGMA), math.log(_MAX_SIGMA), box.shape))
-        Image.fromarray(_render(rng, box, label, sigma)).save(folder / name, compress_level=1)
+        picture, encoded = Image.fromarray(_render(rng, box, label, sigma)), io.BytesIO()
+        picture.save(encoded, "PNG", compress_level=1)
+        write_bytes(folder / name, encoded.getvalue())
         objects.append((np.full(len(box), index), label, rng.normal(box, sigma), sigma))
     image, label, box, sigma = (np.concatenate(column) for column in zip(*objects, strict=True))
     images = Images.of(list(range(count)), names, [SIDE] * count, [SIDE] * count)

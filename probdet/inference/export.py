@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from probdet import file_kinds
 from probdet.errors import InputError
-from probdet.files import PathLike, atomic_path
+from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.inference.loading import Member
 from probdet.inference.predictor import Predictor
 from probdet.modeling.passes import size_tensor
@@ -51,6 +52,7 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
     """
     import onnx
 
+    check_outputs([(path, file_kinds.ONNX_MODEL)])
     mixed = len(predictor.members) > 1 or predictor.dropout_runs
     if mixed or predictor.merge != "nms" or predictor.steps:
         raise InputError("Only a single raw model can be exported; load it with raw=True.")
@@ -85,8 +87,7 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
     onnx.helper.set_model_props(
         graph, {"probdet": json.dumps(predictor.metadata.to_dict()), "resize": json.dumps(resize)}
     )
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(graph.SerializeToString())
+    write_bytes(path, graph.SerializeToString(), file_kinds.ONNX_MODEL)
     return names
 
 

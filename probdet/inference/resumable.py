@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from detectron2.utils import comm
 
+from probdet import file_kinds
 from probdet.data import Images, read_predictions, write_predictions
 from probdet.data.corruptions import Corruption
 from probdet.data.io import prediction_format
 from probdet.data.sources import Source
-from probdet.files import PathLike
+from probdet.errors import InputError, first_few
+from probdet.files import PathLike, check_outputs, locked, real_path, writing
 from probdet.inference.outputs import gathered
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import nothing_read, predict_each
@@ -24,6 +26,7 @@ from probdet.inference.streaming import nothing_read, predict_each
 logger = logging.getLogger(__name__)
 
 BLOCK = 16  # images per saved part: the most that an interruption loses
+_BLOCK_NAME = "[0-9a-f]" * 32 + ".parquet"
 
 
 class Outcome(NamedTuple):
@@ -39,24 +42,62 @@ def predict_to_file(
     corruption: Corruption | None = None,
     score_threshold: float | None = None,
 ) -> Outcome | None:
-    """Reuses an earlier run's finished blocks. Returns None on all processes but the first."""
+    """Predict on all of `source` and write `out`, reusing an earlier run's finished blocks.
+
+    Returns:
+        The counts on the first process, and None on the others.
+
+    Raises:
+        InputError: if another run is writing `out`, or if `out` holds a file of another kind or
+            the results of images that can no longer be read.
+    """
     prediction_format(out)
+    with _reserved(out):
+        return _predict_blocks(predictor, source, out, corruption, score_threshold)
+
+
+@contextmanager
+def _reserved(out: PathLike) -> Iterator[None]:
+    """The first process locks `out` for the whole run. If it is refused, all processes stop."""
+    with ExitStack() as stack:
+        refusal = None
+        if comm.is_main_process():
+            target = real_path(out)
+            try:
+                check_outputs([(out, file_kinds.PREDICTIONS)])
+                stack.enter_context(locked(target.with_name(f".{target.name}.lock"), out))
+            except InputError as error:
+                refusal = error
+        if refusal := comm.all_gather(refusal)[0]:
+            raise refusal
+        yield
+
+
+def _predict_blocks(
+    predictor: Predictor,
+    source: Source,
+    out: PathLike,
+    corruption: Corruption | None,
+    score_threshold: float | None,
+) -> Outcome | None:
     folder = Path(f"{out}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     job = repr((predictor.metadata.to_dict(), predictor.precision, corruption, score_threshold))
     runs = np.split(np.arange(len(source)), range(BLOCK, len(source), BLOCK))
     blocks = {folder / f"{_digest(job, source[rows])}.parquet": rows for rows in runs}
-    tried: set[Path] = set()
+    unreadable: set[Path] = set()  # blocks in which no image could be read
 
     def fill(wanted: Iterable[Path]) -> None:
-        missing = [path for path in wanted if not path.exists() and path not in tried]
+        missing = [path for path in wanted if not path.exists() and path not in unreadable]
         rows = np.fromiter(chain.from_iterable(blocks[path] for path in missing), int)
         results = predict_each(predictor, source[rows], corruption)
         for path in missing:
             if found := [part for part in islice(results, len(blocks[path])) if part is not None]:
                 joined = gathered(found)
                 write_predictions(joined[joined.score >= (score_threshold or 0)], path)
-            tried.add(path)
+            else:
+                unreadable.add(path)
 
     if done := sum(path.exists() for path in blocks):
         logger.warning("Going on with an earlier run: %d of %d blocks are done.", done, len(blocks))
@@ -65,12 +106,20 @@ def predict_to_file(
     if not comm.is_main_process():
         return None
     fill(blocks)  # those of machines that do not share this disk
-    parts = [path for path in blocks if path.exists()]
+    parts = {path: len(rows) for path, rows in blocks.items() if path not in unreadable}
     outcome = _assemble(parts, source, out, corruption) if parts else None
-    shutil.rmtree(folder)
+    _remove_blocks(folder)
     if outcome is None:
         raise nothing_read(source)
     return outcome
+
+
+def _remove_blocks(folder: Path) -> None:
+    """Remove this and earlier runs' blocks, and the folder unless it holds anything else."""
+    for path in folder.glob(f"*{_BLOCK_NAME}"):  # with any that a killed run was writing
+        path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _digest(job: str, block: Source) -> str:
@@ -81,14 +130,40 @@ def _digest(job: str, block: Source) -> str:
 
 
 def _assemble(
-    parts: list[Path], source: Source, out: PathLike, corruption: Corruption | None
+    parts: dict[Path, int], source: Source, out: PathLike, corruption: Corruption | None
 ) -> Outcome:
-    seen, count = [], 0
-    for part in map(read_predictions, parts):
+    """Join the blocks into `out`. `parts` gives the number of images that each should hold."""
+    seen, incomplete, count = [], [], 0
+    for path, expected in parts.items():
+        part = read_predictions(path)
         seen.append(part.metadata.images)
         count += len(part)
+        if len(part.metadata.images or ()) < expected:
+            incomplete.append(path)
     images = Images.concatenate(seen)  # type: ignore[arg-type]
+    if lost := _results_at_risk(out, source, images):
+        for path in incomplete:  # so that the next run tries their images again
+            path.unlink()
+        raise InputError(
+            f"{out} is kept as it was: it holds results for {len(lost)} images that could not be "
+            f"read now ({first_few(lost, 3)}). Restore them or remove {out}, and run again."
+        )
     applied = part.metadata.applied | ({"corruption": asdict(corruption)} if corruption else {})
     stream = (read_predictions(p).with_metadata(images=images, applied=applied) for p in parts)
     write_predictions(stream, out)
     return Outcome(len(images), count, len(source) - len(images))
+
+
+def _results_at_risk(out: PathLike, source: Source, read: Images) -> list[str]:
+    """Return the names of the images that this run skipped, but an earlier `out` covers."""
+    if len(read) == len(source) or not Path(out).is_file():
+        return []
+    try:
+        earlier = read_predictions(out)
+    except InputError:  # a damaged file is no whole result
+        return []
+    listed = earlier.metadata.images
+    covered = set((earlier.image_id if listed is None else listed.id).tolist())
+    at_risk = covered - set(read.id.tolist())
+    names = zip(source.images.id.tolist(), source.images.file_name, strict=True)
+    return [name for image_id, name in names if image_id in at_risk]

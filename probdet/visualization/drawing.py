@@ -1,5 +1,6 @@
 """Boxes and corner ellipses, drawn on images."""
 
+import io
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,12 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from probdet import file_kinds
 from probdet.data import GroundTruth, Predictions, read_predictions
 from probdet.data.columns import groups
 from probdet.data.images import ImageLike, read_image
 from probdet.data.sources import locate_predictions
 from probdet.errors import InputError
-from probdet.files import PathLike, atomic_path
+from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.progress import progress
 from probdet.threads import map_ahead
 from probdet.visualization.regions import COLOURS, corner_ellipses, shown_region
@@ -105,19 +107,22 @@ def draw_all(
     shown = predictions.score >= score_threshold
     predictions, rows = predictions[shown], groups(image[shown], len(source))[:limit]
     names = source.images.file_name[: len(rows)]
+    paths = [Path(out) / f"{stem}{file_kinds.DRAWING_SUFFIX}" for stem in _stems(names)]
+    originals = (source.folder / name for name in source.images.file_name)
+    check_outputs([(path, file_kinds.DRAWING) for path in paths], originals)
 
-    def write(job: tuple[str, str, np.ndarray]) -> bool:
-        name, stem, own = job
+    def write(job: tuple[str, Path, np.ndarray]) -> bool:
+        name, path, own = job
         try:
             picture = draw(source.folder / name, predictions[own])
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return False
-        with atomic_path(Path(out) / f"{stem}.drawn.jpg") as temporary:
-            picture.save(temporary, quality=92, subsampling=0)
+        picture.save(encoded := io.BytesIO(), "JPEG", quality=92, subsampling=0)
+        write_bytes(path, encoded.getvalue(), file_kinds.DRAWING)
         return True
 
-    results = map_ahead(write, zip(names, _stems(names), rows, strict=True))
+    results = map_ahead(write, zip(names, paths, rows, strict=True))
     written = sum(progress(results, "Drawing", total=len(rows), unit="image"))
     return written, len(rows) - written
 

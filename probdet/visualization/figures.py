@@ -1,12 +1,15 @@
 """The report's plots, as Matplotlib figures. Each takes a `Report`, or several by name."""
 
+import io
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from probdet import gaussian
+from probdet import file_kinds, gaussian
+from probdet.errors import InputError
 from probdet.evaluation import Report
 from probdet.evaluation.calibration import equal_mass_bins
 from probdet.evaluation.findings import findings
@@ -14,7 +17,7 @@ from probdet.evaluation.matching import PARTITIONS
 from probdet.evaluation.scores import residuals
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS
-from probdet.files import PathLike, atomic_path
+from probdet.files import PathLike, write_bytes
 from probdet.visualization.plot_style import finished, line_style, new_plot, plain_ticks, relabelled
 from probdet.visualization.regions import COLOURS
 
@@ -28,9 +31,22 @@ _UNITS = {"reg_energy": "px", "coverage_90": "share"}
 _UNITS |= dict.fromkeys(("cls_nll", "reg_nll", "reg_entropy"), "nats")
 
 
+def plot_format(path: PathLike) -> str:
+    """Return the format that a plot's name asks for, which is PNG if it has no extension."""
+    extension = Path(path).suffix.lower().removeprefix(".") or "png"
+    if extension not in ("png", "svg", "pdf", "eps", "jpg", "jpeg"):
+        raise InputError(f"{path}: a plot's name must end in .png, .svg, .pdf, .eps or .jpg.")
+    return extension
+
+
 def save(figure: Figure, path: PathLike) -> None:
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=150)
+    """Write a figure, marked as probdet's so that a later plot may replace it."""
+    extension, encoded = plot_format(path), io.BytesIO()
+    mark: dict[str, Any] = {"metadata": {"Creator": file_kinds.PLOT_CREATOR}}
+    if extension in ("jpg", "jpeg"):
+        mark = {"pil_kwargs": {"comment": file_kinds.PLOT_CREATOR}}
+    figure.savefig(encoded, format=extension, dpi=150, **mark)
+    write_bytes(path, encoded.getvalue(), file_kinds.PLOT)
 
 
 def _each(reports: Reports) -> Iterator[tuple[Report, dict[str, Any]]]:

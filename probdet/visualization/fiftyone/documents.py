@@ -1,15 +1,18 @@
 """Labels written as plain documents, which is much faster than an object for each."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import bson
 import fiftyone as fo
 import numpy as np
-from bson import ObjectId
+from pymongo.errors import PyMongoError
 
 from probdet.data import Images
 from probdet.data.boxes import to_xywh
 from probdet.data.columns import groups
+from probdet.errors import InputError
 from probdet.progress import progress
 
 Columns = dict[str, np.ndarray]
@@ -17,6 +20,7 @@ Columns = dict[str, np.ndarray]
 _FIELD_TYPES = {"f": fo.FloatField, "i": fo.IntField, "b": fo.BooleanField, "O": fo.StringField}
 _BUILT_IN = ("label", "confidence", "closed", "filled")
 _IMAGES_PER_WRITE = 200
+_MAX_DOCUMENT_BYTES = 16 << 20
 
 
 def sizes_of(images: Images, image: np.ndarray) -> np.ndarray:
@@ -38,12 +42,15 @@ def write_labels(
     columns: Columns,
 ) -> None:
     """Fill a new `Detections` or `Polylines` field. Scalar columns become filterable."""
-    container = kind.__name__.lower()
+    container, rows = kind.__name__.lower(), groups(image, len(sample_ids))
+    if len(image):
+        first = next(_documents(kind.__name__[:-1], {k: v[:1] for k, v in columns.items()}))
+        if len(bson.encode(first)) * max(map(len, rows)) > _MAX_DOCUMENT_BYTES:
+            raise _too_many_labels(dataset, sample_ids, rows, field)
     dataset.add_sample_field(field, fo.EmbeddedDocumentField, embedded_doc_type=kind)
     for name, column in columns.items():
         if column.ndim == 1 and name not in _BUILT_IN and not name.startswith("probdet_"):
             declare(dataset, f"{field}.{container}.{name}", column)
-    rows = groups(image, len(sample_ids))
     for start in progress(range(0, len(rows), _IMAGES_PER_WRITE), f"Loading {field}", unit="block"):
         block = slice(start, start + _IMAGES_PER_WRITE)
         chosen = np.concatenate(rows[block])
@@ -53,9 +60,25 @@ def write_labels(
         values = [
             {"_cls": kind.__name__, container: [next(labels) for _ in own]} for own in rows[block]
         ]
-        dataset.set_values(
-            field, dict(zip(sample_ids[block], values, strict=True)), key_field="id", validate=False
-        )
+        by_sample = dict(zip(sample_ids[block], values, strict=True))
+        try:
+            dataset.set_values(field, by_sample, key_field="id", validate=False)
+        except (ValueError, PyMongoError, bson.InvalidDocument) as error:
+            # The limit is on all of an image's fields together, which only the database knows.
+            if re.search(f"{_MAX_DOCUMENT_BYTES}|too large|BSONObj size", str(error)):
+                raise _too_many_labels(dataset, sample_ids[block], rows[block], field) from None
+            raise
+
+
+def _too_many_labels(
+    dataset: fo.Dataset, sample_ids: list[str], rows: list[np.ndarray], field: str
+) -> InputError:
+    fullest = int(np.argmax([len(own) for own in rows]))
+    [path] = dataset.select(sample_ids[fullest]).values("filepath")
+    return InputError(
+        f"{path}: with {len(rows[fullest])} labels in {field}, it passes FiftyOne's limit of 16 MB "
+        "for one image's labels. Keep fewer detections, such as those with the highest scores."
+    )
 
 
 def declare(dataset: fo.Dataset, path: str, column: np.ndarray) -> None:
@@ -72,7 +95,7 @@ def to_values(column: np.ndarray) -> list[Any]:
 def _documents(kind: str, columns: Columns) -> Iterator[dict[str, Any]]:
     for values in zip(*map(to_values, columns.values()), strict=True):
         yield {
-            "_id": ObjectId(),
+            "_id": bson.ObjectId(),
             "_cls": kind,
             "tags": [],
             **dict(zip(columns, values, strict=True)),

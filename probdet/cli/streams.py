@@ -1,0 +1,64 @@
+"""Standard output and error that let a command finish when nobody reads them any more."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+
+from probdet.files import writing
+
+
+class _Stream:
+    """Discards all text after a write fails, and keeps the error."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()  # None if the shell closed it, as with >&-
+        self.error: OSError | None = None
+
+    def write(self, text: str) -> int:
+        with self._guarded():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        if not self._stream.closed:
+            with self._guarded():
+                self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = error
+            # Python flushes once more at exit, and would print the error then.
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def guarded_streams() -> Iterator[None]:
+    """Go on to the end of the block even if printing fails, so that no output file is lost.
+
+    Raises:
+        WriteError: after the block, if standard output failed for another reason than a closed
+            pipe, such as a full disk.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not know a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    stdout: Any = _Stream(sys.stdout)
+    stderr: Any = _Stream(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        try:
+            yield
+        finally:
+            stdout.flush()
+            stderr.flush()
+            if stdout.error and not isinstance(stdout.error, BrokenPipeError):
+                with writing("Standard output"):
+                    raise stdout.error
