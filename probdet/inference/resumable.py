@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from detectron2.utils import comm
 
 from probdet import file_kinds
-from probdet.data import Images, read_predictions, write_predictions
+from probdet.data import Images, Metadata, read_predictions, write_predictions
 from probdet.data.corruptions import Corruption
 from probdet.data.io import prediction_format
 from probdet.data.sources import Source
@@ -136,11 +136,13 @@ def _assemble(
     seen, incomplete, count = [], [], 0
     for path, expected in parts.items():
         part = read_predictions(path)
-        seen.append(part.metadata.images)
+        seen.append(part.metadata)
         count += len(part)
         if len(part.metadata.images or ()) < expected:
             incomplete.append(path)
-    images = Images.concatenate(seen)  # type: ignore[arg-type]
+    metadata = Metadata.joined(seen)
+    images = metadata.images
+    assert images is not None  # each block lists its images
     if lost := _results_at_risk(out, source, images):
         for path in incomplete:  # so that the next run tries their images again
             path.unlink()
@@ -148,8 +150,9 @@ def _assemble(
             f"{out} is kept as it was: it holds results for {len(lost)} images that could not be "
             f"read now ({first_few(lost, 3)}). Restore them or remove {out}, and run again."
         )
-    applied = part.metadata.applied | ({"corruption": asdict(corruption)} if corruption else {})
-    stream = (read_predictions(p).with_metadata(images=images, applied=applied) for p in parts)
+    if corruption:
+        metadata = replace(metadata, applied=metadata.applied | {"corruption": asdict(corruption)})
+    stream = (read_predictions(path).replace(metadata=metadata) for path in parts)
     write_predictions(stream, out)
     return Outcome(len(images), count, len(source) - len(images))
 
