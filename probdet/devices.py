@@ -1,8 +1,14 @@
-"""Where networks run."""
+"""Where networks run, and in which precision."""
+
+import logging
 
 import torch
 
-from probdet.errors import InputError
+from probdet.errors import InputError, check_choice
+
+logger = logging.getLogger(__name__)
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str | None = None) -> str:
@@ -17,3 +23,34 @@ def choose_device(name: str | None = None) -> str:
             f"PyTorch has no device {name!r} here; use {' or '.join(known)}."
         ) from None
     return name
+
+
+def usable_precision(precision: str, device: torch.device) -> str:
+    """`precision`, or "fp32" with a warning if `device` would have to emulate it, which is slower.
+
+    Args:
+        precision: one of `PRECISIONS`.
+    """
+    check_choice("precision", precision, PRECISIONS)
+    if precision == "fp32" or _has_instructions(precision, device):
+        return precision
+    logger.warning(
+        "This %s has no %s instructions, so the network runs in float32 (fp32), which is faster.",
+        "processor" if device.type == "cpu" else "GPU",
+        precision,
+    )
+    return "fp32"
+
+
+def _has_instructions(precision: str, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu":
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if precision == "fp16":
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also claims bfloat16 on the first AVX-512 processors, where it only emulates it.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated

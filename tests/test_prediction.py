@@ -15,6 +15,7 @@ from reference import assert_same_predictions
 
 import probdet
 from probdet.data import Classes, Metadata, Predictions
+from probdet.data.scenes import write_scenes
 from probdet.engine.checkpoint import BUILT_IN, Checkpoint
 from probdet.inference.merging import MERGES, bayes_od
 from probdet.inference.merging.mixture import mix
@@ -59,8 +60,9 @@ def test_a_certificate_marks_detections_of_its_own_model_only(
     trained, scenes, scene, probdet_cli, tmp_path
 ):
     run, found, certificate = trained("retinanet"), tmp_path / "p.parquet", tmp_path / "c.json"
-    probdet_cli("predict", run, scenes["train"], "--out", found)
-    probdet_cli("certify", scenes["train"], found, "--target-precision", 0.8, "--out", certificate)
+    new = write_scenes(tmp_path / "new", 200, seed=11)
+    probdet_cli("predict", run, new, "--out", found)
+    probdet_cli("certify", new, found, "--target-precision", 0.8, "--out", certificate)
     probdet_cli("predict", run, scenes["test"], "--certificate", certificate, "--out", found)
     marked = probdet.read_predictions(found)
     assert 0 < marked.extras["accepted"].mean() < 1

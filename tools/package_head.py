@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
-    checkpoint = Checkpoint.load(args.run)
+    checkpoint = Checkpoint.load_trained(args.run)
     cfg, defaults = checkpoint.cfg.clone(), default_config()
     if not (cfg.PROBDET.FREEZE_DETECTOR and cfg.MODEL.WEIGHTS.startswith("hf://")):
         parser.error("the run must have PROBDET.FREEZE_DETECTOR True and hf:// weights")
@@ -36,6 +36,7 @@ def main() -> None:
     }
     metadata = replace(checkpoint.metadata, fitted_on=images)
     packaged = replace(checkpoint, state=head, cfg=cfg, metadata=metadata, base=cfg.MODEL.WEIGHTS)
+    packaged = replace(packaged, training_images=None)  # left out by name, and so not refused
     packaged.save(args.out)
 
 

@@ -12,6 +12,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from probdet.errors import InputError
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR")
@@ -27,6 +29,9 @@ def run(args: Namespace) -> None:
 
     out, images = args.out, args.out / "scenes_test"
     gt, predictions = images / "annotations.json", out / "inference/scenes_test/predictions.parquet"
+    for path in (out / "report.html", out / "drawn"):
+        if path.exists() and not predictions.exists():  # then no earlier demo wrote it
+            raise InputError(f"The demo would write over {path}. Move it, or choose another --out.")
     cfg = load_config("demo/retinanet", ["OUTPUT_DIR", out, "DATASETS.CALIBRATION", "scenes_val"])
     engine.run(cfg, resume=True)
 

@@ -35,5 +35,5 @@ def run(args: Namespace) -> int:
     if not args.config_file:
         raise InputError("Name a config, such as --config-file demo/retinanet.")
     cfg = load_config(args.config_file, args.overrides)
-    job = partial(engine.run, cfg, args.resume, args.eval_only)
+    job = partial(engine.run, cfg, args.resume, args.eval_only, args.config_file)
     return launch(job, model_options.placement(args), cpu=cfg.MODEL.DEVICE == "cpu")

@@ -1,7 +1,9 @@
 """probdet's checkpoint: weights with their config and class names, as tensors and plain values."""
 
 import hashlib
+import io
 import json
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +14,14 @@ import yaml
 from detectron2.config import CfgNode
 
 from probdet.data import Classes, Metadata
+from probdet.data.fingerprints import Fingerprints
 from probdet.engine.config_files import restore_config
 from probdet.engine.pretrained import State
 from probdet.engine.weight_files import read_weight_file
 from probdet.errors import InputError, check_version
 from probdet.files import PathLike, atomic_path, write_text
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 BUILT_IN = Path(__file__).parents[1] / "models"
@@ -33,6 +38,8 @@ class Checkpoint:
         base: where the weights come from that `state` lacks.
         calibration: a stored calibration of the model's output.
         trainer: what resuming needs.
+        training_images: those of this run, and of the probdet models that it started from.
+        finished: False while the run has steps or its calibration still to do.
     """
 
     state: State
@@ -42,6 +49,13 @@ class Checkpoint:
     calibration: dict[str, Any] | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
     source: str = ""
+    training_images: Fingerprints | None = None
+    finished: bool = True
+
+    @property
+    def iterations(self) -> int:
+        """How many steps the detector has been trained for."""
+        return self.trainer.get("iteration", -1) + 1
 
     @property
     def classes(self) -> Classes:
@@ -57,10 +71,16 @@ class Checkpoint:
             "base": self.base,
             "calibration": json.dumps(self.calibration),
             "trainer": self.trainer,
-            "iteration": self.trainer.get("iteration", -1),
+            "iteration": self.iterations - 1,
+            "finished": self.finished,
         }
+        if self.training_images is not None:
+            columns = vars(self.training_images).items()
+            contents["training_images"] = {name: torch.tensor(column) for name, column in columns}
+        serialised = io.BytesIO()  # writing to a full disk, PyTorch would hide the OSError
+        torch.save(contents, serialised)
         with atomic_path(path) as temporary, temporary.open("wb") as file:
-            torch.save(contents, file)
+            file.write(serialised.getbuffer())
             file.flush()
             os.fsync(file.fileno())
 
@@ -82,16 +102,23 @@ class Checkpoint:
             )
         check_version(contents[_VERSION_KEY], FORMAT_VERSION, source)
         try:
+            cfg, trainer = restore_config(contents["config"]), contents["trainer"]
+            images = {
+                k: column.numpy() for k, column in contents.get("training_images", {}).items()
+            }
+            at_last_step = not trainer or trainer["iteration"] + 1 >= cfg.SOLVER.MAX_ITER
             return cls(
                 contents["model"],
-                restore_config(contents["config"]),
+                cfg,
                 Metadata.from_dict(json.loads(contents["metadata"]), source),
                 contents["base"],
                 json.loads(contents["calibration"]),
-                contents["trainer"],
+                trainer,
                 source,
+                Fingerprints(**images) if images else None,
+                contents.get("finished", at_last_step),
             )
-        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{source} is damaged, or its config would run code: {error}"
             ) from None
@@ -108,6 +135,26 @@ class Checkpoint:
                 f"checkpoint file, or one of: {', '.join(built_in)}."
             )
         return cls.from_contents(read_weight_file(str(found)), str(model))
+
+    @classmethod
+    def load_trained(cls, model: PathLike) -> Self:
+        """As `load`, but a run folder stands for its final model, so the run must have finished."""
+        checkpoint = cls.load(model)
+        if checkpoint.finished:
+            return checkpoint
+        steps = checkpoint.cfg.SOLVER.MAX_ITER
+        has_steps_left = 0 < checkpoint.iterations < steps
+        stage = (
+            f"iteration {checkpoint.iterations} of {steps}" if has_steps_left else "the last step"
+        )
+        if Path(model).is_dir():
+            raise InputError(
+                f"The run in {model} has not finished: its last checkpoint is from {stage}, and is "
+                "not calibrated. Finish it with `probdet train --resume`, or name "
+                f"{latest_checkpoint(model)} to use that checkpoint as it is."
+            )
+        logger.warning("%s is from %s of an unfinished run, and is not calibrated.", model, stage)
+        return checkpoint
 
 
 def built_in_models() -> dict[str, Path]:

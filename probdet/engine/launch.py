@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from probdet.errors import InputError
 
@@ -36,18 +37,20 @@ def launch(main: Callable[[], int], place: Placement, cpu: bool = False) -> int:
     if place.url == "auto" and place.machines > 1:
         raise InputError("Several machines need --dist-url tcp://HOST:PORT of machine 0.")
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    crash = None
     with tempfile.TemporaryDirectory() as folder:
         if place.url == "auto":
             place = place._replace(url=f"file://{folder}/store")
         try:
             torch.multiprocessing.spawn(_worker, (main, place, on_gpu, results), place.processes)
-        except torch.multiprocessing.ProcessExitedException:
-            if results.empty():
-                raise
+        except (ProcessExitedException, ProcessRaisedException) as error:
+            crash = error  # perhaps only because another process met an InputError and left
     outcomes = [results.get() for _ in iter(results.empty, True)]
     for outcome in outcomes:
         if isinstance(outcome, InputError):
             raise outcome
+    if crash:
+        raise crash
     return max(outcomes)
 
 

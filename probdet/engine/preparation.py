@@ -2,22 +2,27 @@
 
 import logging
 import secrets
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
-from detectron2.utils.logger import setup_logger
 
 from probdet.data import Classes, Metadata, align
+from probdet.data.fingerprints import Fingerprints
 from probdet.data.records import no_predictions
-from probdet.engine.checkpoint import Checkpoint, latest_checkpoint
+from probdet.engine.checkpoint import Checkpoint, built_in_models, latest_checkpoint
+from probdet.engine.config import set_class_count
 from probdet.engine.datasets import Dataset, load_datasets
+from probdet.engine.resuming import check_changes
+from probdet.engine.training_images import record_training_images
+from probdet.engine.weight_files import read_weight_file
 from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,18 +35,18 @@ class Setup:
     model: GaussianDetector
     weights: Weights
     resumed: Checkpoint | None
+    training_images: Fingerprints | None
 
 
 def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     cfg, frozen = cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
     _check_settings(cfg, eval_only)
     resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
-    _log_to(cfg.OUTPUT_DIR)
     datasets = {
         role: [] if eval_only and role != "TEST" else load_datasets(cfg, role)
         for role in ("TRAIN", "CALIBRATION", "TEST")
     }
-    weights = weights_of(resumed) if resumed else read_weights(cfg.MODEL.WEIGHTS)
+    weights, inherited = _starting_point(cfg.MODEL.WEIGHTS, resumed)
     weights.configure(cfg)
 
     # A detector that is not being trained keeps its own classes.
@@ -53,14 +58,33 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
         align(dataset.gt, no_predictions(Metadata(classes), "The model"))
 
     if resumed:
+        if cfg.SEED >= 0 and cfg.SEED != resumed.cfg.SEED:
+            logger.warning("A resumed run keeps its SEED, %d, not %d.", resumed.cfg.SEED, cfg.SEED)
         cfg.SEED = resumed.cfg.SEED
+        set_class_count(cfg, len(classes))
+        if not eval_only:
+            check_changes(cfg, resumed)
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
     torch.manual_seed(cfg.SEED)
     model = build_detector(cfg, classes)
     fresh = "gaussian_head." if frozen else ""
     weights.load_into(model, may_lack=() if eval_only or resumed else (fresh,))
-    return Setup(cfg, datasets, classes, model, weights, resumed)
+    training_images = record_training_images(cfg, datasets, inherited)
+    return Setup(cfg, datasets, classes, model, weights, resumed, training_images)
+
+
+def _starting_point(source: str, resumed: Checkpoint | None) -> tuple[Weights, Fingerprints | None]:
+    """The weights to start from, and the images that they are known to have been trained on."""
+    checkpoint = resumed
+    if checkpoint is None and source and Path(source).is_dir():
+        checkpoint = Checkpoint.load_trained(source)
+    if checkpoint is not None:
+        return weights_of(checkpoint), checkpoint.training_images
+    weights = read_weights(source)
+    if weights.origin is None or source in built_in_models():
+        return weights, None
+    return weights, Checkpoint.from_contents(read_weight_file(source), source).training_images
 
 
 def _check_settings(cfg: CfgNode, eval_only: bool) -> None:
@@ -92,11 +116,3 @@ def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkp
     if resume and any(found) and not all(found):
         raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
     return Checkpoint.load(folder) if resume and found[0] else None
-
-
-def _log_to(folder: str) -> None:
-    setup_logger.cache_clear()
-    for name in ("detectron2", "probdet"):
-        logging.getLogger(name).handlers.clear()  # those of an earlier run in this process
-        log = str(Path(folder, "log.txt"))
-        setup_logger(log, comm.get_rank(), color=sys.stdout.isatty(), name=name, abbrev_name=name)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from detectron2.utils.events import EventStorage, get_event_storage
 
 from probdet.calibration import Calibration
 from probdet.data import Metadata, Predictions
+from probdet.engine import run_folder
 from probdet.engine.checkpoint import Checkpoint, fingerprint
 from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
@@ -23,24 +25,37 @@ from probdet.engine.loader import Examples, batches
 from probdet.engine.preparation import Setup, prepare
 from probdet.engine.trainer import Trainer
 from probdet.errors import InputError
-from probdet.files import write_text
+from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import predict_in_memory
 
 logger = logging.getLogger(__name__)
 
 _LOG_PERIOD = 20
+_FINAL = "model_final.pth"
 
 
-def run(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> int:
-    """Returns the exit status: 1 if images had to be skipped, else 0."""
-    job = Run(prepare(cfg, resume, eval_only), eval_only)
-    if eval_only:
-        job.evaluate()
-    else:
-        job.train()
-    if job.skipped:
-        logger.warning("%d unreadable images were skipped; they are named above.", job.skipped)
+def run(
+    cfg: CfgNode, resume: bool = False, eval_only: bool = False, config_file: PathLike | None = None
+) -> int:
+    """Train or evaluate in `cfg.OUTPUT_DIR`.
+
+    Args:
+        resume: go on from the folder's last checkpoint, if it has one.
+        eval_only: only evaluate on DATASETS.TEST.
+        config_file: the file that `cfg` was read from, which is never written over.
+
+    Returns:
+        The exit status: 1 if images had to be skipped, else 0.
+    """
+    with run_folder.claimed(cfg, resume, eval_only, config_file):
+        job = Run(prepare(cfg, resume, eval_only), eval_only)
+        if eval_only:
+            job.evaluate()
+        else:
+            job.train(config_file)
+        if job.skipped:
+            logger.warning("%d unreadable images were skipped; they are named above.", job.skipped)
     return int(job.skipped > 0)
 
 
@@ -49,16 +64,17 @@ class Run:
         self.cfg, self.datasets, self.model = prepared.cfg, prepared.datasets, prepared.model
         self.folder, self.resumed = Path(self.cfg.OUTPUT_DIR), prepared.resumed
         self.frozen, self.skipped = self.cfg.PROBDET.FREEZE_DETECTOR, 0
-        weights = prepared.weights
+        weights, self.training_images = prepared.weights, prepared.training_images
         self.known = Metadata(prepared.classes, fitted_on=weights.fitted_on if eval_only else None)
         self.calibration = None
         if eval_only and weights.calibration:
             self.calibration = Calibration.from_dict(weights.calibration, weights.source)
 
-    def train(self) -> None:
+    def train(self, config_file: PathLike | None = None) -> None:
         if comm.is_main_process():
-            write_text(self.folder / "config.yaml", self.cfg.dump())
-        start = self.resumed.trainer.get("iteration", -1) + 1 if self.resumed else 0
+            run_folder.write_config(self.cfg, config_file)
+            run_folder.drop_unfinished_line(self.folder / "metrics.json")
+        start = self.resumed.iterations if self.resumed else 0
         steps = None if self.frozen else self.cfg.SOLVER.MAX_ITER
         writers = default_writers(str(self.folder), steps) if comm.is_main_process() else []
         with EventStorage(start) as storage:
@@ -68,12 +84,13 @@ class Run:
                         for writer in writers:
                             writer.write()
                     storage.step()
-                self._calibrate()
+                self._finish()
                 _record(self.evaluate())
             finally:
-                for writer in writers:
-                    writer.write()
-                    writer.close()
+                with ExitStack() as stack:  # each is closed, even if another cannot be written
+                    for writer in writers:
+                        stack.callback(writer.close)
+                        stack.callback(writer.write)
 
     def _fit_head(self) -> Iterator[object]:
         if self.resumed is None:
@@ -82,7 +99,7 @@ class Run:
             self.skipped += skipped
             logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
             yield from fit_head(self.cfg, self.model, seen)
-            self._save("model_final.pth", {})
+            self._save(_FINAL, {})
 
     def _train_detector(self) -> Iterator[object]:
         solver, trainer = self.cfg.SOLVER, Trainer(self.cfg, self.model)
@@ -98,7 +115,7 @@ class Run:
             trainer.step(batch)
             storage.put_scalar("time", time.perf_counter() - began)
             if trainer.iteration == solver.MAX_ITER:
-                self._save("model_final.pth", trainer.state_dict())
+                self._save(_FINAL, trainer.state_dict())
             else:
                 if _is_due(trainer.iteration, solver.CHECKPOINT_PERIOD):
                     self._save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
@@ -107,19 +124,21 @@ class Run:
             yield trainer.iteration
             began = time.perf_counter()
 
-    def _calibrate(self) -> None:
-        """Fit on the calibration split, and store the result in the final checkpoint."""
+    def _finish(self) -> None:
+        """Fit on the calibration split, and mark the final checkpoint as finished."""
         for dataset in self.datasets["CALIBRATION"]:
+            # `prepare` has checked these images, and allows those of a frozen detector's head.
+            predictions = self._predict(dataset).with_metadata(trained_on=None)
             try:
-                self.calibration = Calibration.fit(dataset.gt, self._predict(dataset))
+                self.calibration = Calibration.fit(dataset.gt, predictions)
+                logger.info("Calibrated on %s:\n%s", dataset.gt.source, self.calibration)
             except InputError as error:  # the trained model is worth keeping and evaluating
                 logger.warning("The model is left uncalibrated. %s", error)
-                return
-            logger.info("Calibrated on %s:\n%s", dataset.gt.source, self.calibration)
-            if comm.is_main_process():
-                final = Checkpoint.load(self.folder)
+        if comm.is_main_process() and (self.datasets["CALIBRATION"] or self.resumed):
+            final = replace(Checkpoint.load(self.folder), cfg=self.cfg, finished=True)
+            if self.calibration:
                 final = replace(final, calibration=self.calibration.to_dict())
-                final.save_as_latest(self.folder, "model_final.pth")
+            final.save_as_latest(self.folder, _FINAL)
 
     def _note_skipped(self, batch: list[dict[str, Any]], known: set[str]) -> None:
         for item in batch:
@@ -136,7 +155,7 @@ class Run:
 
     def _predictor(self) -> Predictor:
         steps = [self.calibration] if self.calibration else []
-        return Predictor.of(self.model, self.cfg, self._metadata(), steps)
+        return Predictor.of(self.model, self.cfg, self._metadata(), steps, self.training_images)
 
     def _predict(self, dataset: Dataset) -> Predictions:
         predictions = predict_in_memory(self._predictor(), dataset.source)
@@ -146,7 +165,12 @@ class Run:
     def _save(self, name: str, trainer: dict[str, Any]) -> None:
         if comm.is_main_process():
             checkpoint = Checkpoint(
-                self.model.state_dict(), self.cfg, self._metadata(), trainer=trainer
+                self.model.state_dict(),
+                self.cfg,
+                self._metadata(),
+                trainer=trainer,
+                training_images=self.training_images,
+                finished=name == _FINAL and not self.datasets["CALIBRATION"],
             )
             checkpoint.save_as_latest(self.folder, name)
             logger.info("Saved %s", self.folder / name)

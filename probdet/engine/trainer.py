@@ -13,6 +13,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from probdet.devices import PRECISIONS, usable_precision
 from probdet.engine.solver import build_optimizer, clip_gradients
 from probdet.errors import InputError, first_few
 from probdet.modeling import GaussianDetector
@@ -25,11 +26,13 @@ warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` bef
 class Trainer:
     def __init__(self, cfg: CfgNode, model: GaussianDetector) -> None:
         self.cfg, self.model, self.iteration = cfg, model.train(), 0
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=_memory_format(model))  # type: ignore[call-overload]
         self.optimizer = build_optimizer(cfg, model)
         self.schedule = build_lr_scheduler(cfg, self.optimizer)
         on_gpu = model.device.type == "cuda"
-        self.half = torch.float16 if on_gpu else torch.bfloat16
+        half = "fp16" if on_gpu else "bf16"
+        precision = usable_precision(half if cfg.SOLVER.AMP.ENABLED else "fp32", model.device)
+        self.half = PRECISIONS[precision]
         self.scaler = torch.GradScaler(enabled=cfg.SOLVER.AMP.ENABLED and on_gpu)
         self.network: nn.Module = model
         if comm.get_world_size() > 1:
@@ -61,7 +64,7 @@ class Trainer:
 
     def _losses(self, batch: Inputs) -> dict[str, Tensor]:
         try:
-            with torch.autocast(self.model.device.type, self.half, self.cfg.SOLVER.AMP.ENABLED):
+            with torch.autocast(self.model.device.type, self.half, self.half is not None):
                 return self.network(batch)
         except FloatingPointError:  # Detectron2 checks the proposals before there is any loss
             files = [item["file_name"] for item in batch]
@@ -98,6 +101,11 @@ class Trainer:
         # The rates come from the config, so that a resumed run may change its schedule.
         settings = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": settings})
+        # Fused optimisers take the moments to be laid out as their parameter is now.
+        for parameter, moments in self.optimizer.state.items():
+            for name, moment in moments.items():
+                if isinstance(moment, Tensor) and moment.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter).copy_(moment)
         if self.iteration < self.cfg.SOLVER.MAX_ITER:
             self.schedule.last_epoch = self.iteration
             rates = self.schedule.get_lr()
@@ -108,3 +116,16 @@ class Trainer:
         normalizers = state["loss_normalizer"]
         if (normalizer := normalizers[comm.get_rank() % len(normalizers)]) is not None:
             self.model.loss_normalizer = normalizer
+
+
+def _memory_format(model: GaussianDetector) -> torch.memory_format:
+    """Channels last, which is faster, unless oneDNN may never return from the backward pass.
+
+    With AVX2 it hangs on a strided 1x1 convolution whose input channels do not fill a block of 8.
+    """
+    may_hang = model.device.type == "cpu" and any(
+        layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.weight.shape[1] % 8
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+    return torch.contiguous_format if may_hang else torch.channels_last

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from detectron2.config import CfgNode
 
 from probdet.calibration import Calibration, Stored
-from probdet.data import Metadata
+from probdet.data import Images, Metadata, Predictions
 from probdet.engine.checkpoint import Checkpoint
 from probdet.engine.config_files import override
 from probdet.engine.weights import build_detector, weights_of
@@ -38,8 +39,15 @@ def identity(
     words += [] if merge == "nms" else [merge]
     words += [f"dropout={dropout_runs}"] if dropout_runs else []
     words += [f"{key}={value}" for key, value in zip(options[::2], options[1::2], strict=True)]
-    fitted = [c.metadata for c in checkpoints if c.metadata.fitted_on is not None]
-    return replace((fitted or [checkpoints[0].metadata])[0], model=" ".join(words))
+    metadata = replace(checkpoints[0].metadata, model=" ".join(words))
+    fitted = [c.metadata.fitted_on for c in checkpoints if c.metadata.fitted_on is not None]
+    return replace(metadata, fitted_on=_union(fitted)) if fitted else metadata
+
+
+def _union(tables: list[Images]) -> Images:
+    joined = Images.concatenate(tables)
+    keys = zip(joined.id.tolist(), joined.file_name, strict=True)
+    return joined[np.array(list({key: row for row, key in enumerate(keys)}.values()), int)]
 
 
 def own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
@@ -51,3 +59,32 @@ def own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
         return [calibration]
     logger.warning("The output is not calibrated: the model's calibration is for its own settings.")
     return []
+
+
+class PrecisionMark(NamedTuple):
+    """A step that adds a reduced precision to the model's name, which certificates are tied to."""
+
+    precision: str
+
+    def describe(self, metadata: Metadata) -> Metadata:
+        return replace(metadata, model=f"{metadata.model} precision={self.precision}".strip())
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        return predictions.replace(metadata=self.describe(predictions.metadata))
+
+
+def with_precision(
+    steps: Sequence[Stored], metadata: Metadata, precision: str
+) -> list[Stored | PrecisionMark]:
+    """`steps`, with the precision marked after the calibrations that were fitted in float32.
+
+    Those promise nothing, and so serve in any precision. A certificate holds only in its own.
+    """
+    if precision == "fp32":
+        return list(steps)
+    before = 0
+    for step in steps:
+        if not isinstance(step, Calibration) or step.model != metadata.model:
+            break
+        metadata, before = step.describe(metadata), before + 1
+    return [*steps[:before], PrecisionMark(precision), *steps[before:]]

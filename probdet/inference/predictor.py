@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from probdet.calibration import Calibration, Certificate, Stored
 from probdet.data import Metadata, Predictions
 from probdet.data.columns import Id
+from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import ImageLike, read_image
+from probdet.devices import PRECISIONS, usable_precision
 from probdet.engine.checkpoint import Checkpoint
 from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
-from probdet.inference.loading import Member, identity, load_member, own_calibration
+from probdet.inference.loading import Member, identity, load_member, own_calibration, with_precision
 from probdet.inference.merging import MERGES
 from probdet.inference.merging.mixture import mix
 from probdet.inference.outputs import to_predictions
@@ -27,15 +29,14 @@ from probdet.inference.preprocessing import network_input
 from probdet.inference.speed import optimise
 from probdet.modeling import Candidates, GaussianDetector
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 class Prepared(NamedTuple):
-    """An image, resized for each member."""
+    """An image, resized for each member, and whether any of them was trained on it."""
 
     tensors: list[Tensor]
     height: int
     width: int
+    is_training_image: bool = False
 
 
 class Predictor:
@@ -49,16 +50,20 @@ class Predictor:
         dropout_runs: int = 0,
         precision: str = "fp32",
         steps: Sequence[Stored] = (),
+        training_images: Fingerprints | None = None,
     ) -> None:
         """Takes over the models, which can then no longer be trained.
 
-        `steps` are calibrations and certificates, applied in order.
+        `steps` are calibrations and certificates, applied in order. An image that is among
+        `training_images` is listed in its predictions' `metadata.trained_on`.
         """
         self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
-        self.precision, self.steps = precision, steps
+        self.precision = usable_precision(precision, members[0].model.device)
+        self.steps, self._marked_steps = steps, with_precision(steps, metadata, self.precision)
+        self.training_images = training_images
         self.metadata = replace(metadata, activation=members[0].model.activation)
         self._raw_metadata = self.metadata
-        for step in steps:
+        for step in self._marked_steps:
             self.metadata = step.describe(self.metadata)
         self._check()
         for model, _ in members:
@@ -85,6 +90,7 @@ class Predictor:
             model: a run folder, a checkpoint or a built-in name. Several make an ensemble.
             device: a GPU if there is one, unless given.
             precision: "fp32", "bf16" or "fp16". Boxes and covariances are float32 in any case.
+                A device without instructions for it runs in "fp32", with a warning.
             merge: "nms", "bayes_od" or "bayes_od_ci".
             dropout_runs: how many runs of Monte Carlo dropout to mix.
             options: KEY VALUE pairs that override the model's config.
@@ -92,7 +98,7 @@ class Predictor:
             calibration, certificate: files to apply after that.
         """
         names = [model] if isinstance(model, str | Path) else list(model)  # type: ignore[arg-type]
-        checkpoints = [Checkpoint.load(name) for name in names]
+        checkpoints = [Checkpoint.load_trained(name) for name in names]
         if len({checkpoint.classes for checkpoint in checkpoints}) > 1:
             raise InputError(f"The ensemble {first_few(map(str, names))} differs in its classes.")
         members = [load_member(checkpoint, device, options) for checkpoint in checkpoints]
@@ -100,18 +106,28 @@ class Predictor:
         steps = [] if raw else own_calibration(checkpoints[0], metadata)
         steps += [Calibration.load(calibration)] if calibration else []
         steps += [Certificate.load(certificate)] if certificate else []
-        return cls(members, metadata, merge, dropout_runs, precision, steps)
+        known = Fingerprints.union([checkpoint.training_images for checkpoint in checkpoints])
+        return cls(members, metadata, merge, dropout_runs, precision, steps, known)
 
     @classmethod
     def of(
-        cls, model: GaussianDetector, cfg: CfgNode, metadata: Metadata, steps: Sequence[Stored] = ()
+        cls,
+        model: GaussianDetector,
+        cfg: CfgNode,
+        metadata: Metadata,
+        steps: Sequence[Stored] = (),
+        training_images: Fingerprints | None = None,
     ) -> Self:
         """For a model that is still being trained: works on a copy."""
-        return cls([Member(copy.deepcopy(model), cfg)], metadata, steps=steps)
+        return cls(
+            [Member(copy.deepcopy(model), cfg)],
+            metadata,
+            steps=steps,
+            training_images=training_images,
+        )
 
     def _check(self) -> None:
         check_choice("merge", self.merge, MERGES)
-        check_choice("precision", self.precision, PRECISIONS)
         if self.dropout_runs < 0 or self.dropout_runs == 1:
             raise InputError("Monte Carlo dropout needs at least 2 runs.")
         models = [member.model for member in self.members]
@@ -134,18 +150,31 @@ class Predictor:
         image_id = (name or 0) if image_id is None else image_id
         return self.run(self.prepare(read_image(image)), image_id, name)
 
-    def prepare(self, pixels: np.ndarray) -> Prepared:
-        """The part of a call that can run in another thread."""
+    def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> Prepared:
+        """The part of a call that can run in another thread.
+
+        Args:
+            pixels: (H, W, 3) uint8 RGB.
+            original: the image as it was read, if `pixels` is a corruption of it.
+        """
         tensors = [network_input(cfg, pixels, model.device) for model, cfg in self.members]
-        return Prepared(tensors, *pixels.shape[:2])
+        original, known = pixels if original is None else original, self.training_images
+        is_training_image = known is not None and Fingerprints.of(original) in known
+        return Prepared(tensors, pixels.shape[0], pixels.shape[1], is_training_image)
 
     def run(self, image: Prepared, image_id: Id, file_name: str) -> Predictions:
+        size = image.height, image.width
         runs = [
-            to_predictions(found.to_instances(*image[1:]), self._raw_metadata, image_id, file_name)
+            to_predictions(found.to_instances(*size), self._raw_metadata, image_id, file_name)
             for found in self.detect(image)
         ]
-        found = runs[0] if len(runs) == 1 else mix(runs)[: self.members[0].model.max_detections]
-        for step in self.steps:
+        found = runs[0]
+        if len(runs) > 1:
+            found = mix(runs)
+            found = found[: self.members[0].model.detection_limit(found.score)]
+        if image.is_training_image:
+            found = found.with_metadata(trained_on=found.metadata.images)
+        for step in self._marked_steps:
             found = step.apply(found)
         return found
 

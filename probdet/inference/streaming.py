@@ -34,7 +34,7 @@ def prepared_images(
         image_id, name, width, height = row
         try:
             pixels = read_image(source.folder / name, (width, height))
-            return predictor.prepare(corruption(pixels, image_id) if corruption else pixels)
+            return predictor.prepare(corruption(pixels, image_id) if corruption else pixels, pixels)
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return None

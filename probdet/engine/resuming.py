@@ -1,0 +1,62 @@
+"""Which settings a resumed run may change."""
+
+import logging
+import re
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from probdet.engine.checkpoint import Checkpoint
+from probdet.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_UNREPORTED = ("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS")
+# The saved weights and optimiser state have their meaning only under these keys...
+_FIXED = re.compile(r"MODEL\.|PROBDET\.|SOLVER\.OPTIMIZER")
+# ...apart from thresholds, sample sizes and the weights of the losses.
+_TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_ITERS)$")
+
+
+def check_changes(cfg: CfgNode, resumed: Checkpoint) -> None:
+    """Log each setting in which `cfg` differs from the checkpoint's.
+
+    Raises:
+        InputError: if the run cannot go on under the new settings.
+    """
+    before, now = _flattened(resumed.cfg), _flattened(cfg)
+    changes = {
+        key: f"{key} from {before[key]!r} to {value!r}"
+        for key, value in now.items()
+        if before.get(key, value) != value and key not in _UNREPORTED
+    }
+    fixed = [key for key in changes if _FIXED.match(key) and not _TUNABLE.search(key)]
+    if cfg.PROBDET.FREEZE_DETECTOR and "DATASETS.TRAIN" in changes:  # the head is already fitted
+        fixed.append("DATASETS.TRAIN")
+    if fixed:
+        raise InputError(
+            f"--resume cannot change {'; '.join(changes[key] for key in fixed)}. Restore the "
+            f"settings of {cfg.OUTPUT_DIR}, or start a run in another OUTPUT_DIR, with its "
+            "checkpoint as MODEL.WEIGHTS."
+        )
+    if (done := resumed.iterations) > cfg.SOLVER.MAX_ITER:
+        raise InputError(
+            f"{cfg.OUTPUT_DIR} has done {done} iterations, but SOLVER.MAX_ITER is "
+            f"{cfg.SOLVER.MAX_ITER}. Set it to {done} or more."
+        )
+    for change in changes.values():
+        logger.warning("The resumed run changes %s.", change)
+
+
+def _flattened(cfg: CfgNode) -> dict[str, Any]:
+    """Each value by its dotted key, as a checkpoint would store it: tuples become lists."""
+
+    def leaves(node: dict[str, Any], prefix: str) -> dict[str, Any]:
+        values = {}
+        for key, value in node.items():
+            is_section = isinstance(value, dict)
+            values |= leaves(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
+        return values
+
+    return leaves(yaml.safe_load(cfg.dump()), "")
