@@ -76,13 +76,12 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             cap: the most that are accepted in an image.
             delta: the chance allowed for a false claim.
         """
-        inside = np.zeros((units.count, len(_LEVELS)))
-        for column, level in enumerate(_LEVELS):
-            low, high = nested_intervals(accepted, scale, level)
-            holds = ((low <= true_boxes) & (true_boxes <= high)).all(1)
-            inside[:, column] = np.bincount(unit, holds, units.count)
+        # A box lies inside at the first so many levels, and outside at all the narrower ones.
+        histogram = np.zeros((units.count, len(_LEVELS) + 1))
+        np.add.at(histogram, (unit, _levels_that_hold(accepted, true_boxes, scale, _LEVELS)), 1)
+        outside = histogram.cumsum(1)[:, :-1]
         boxes = np.bincount(unit, minlength=units.count)[:, None]
-        margins = learn_then_test.margins(boxes, inside, coverage, cap * units.longest)
+        margins = learn_then_test.margins(boxes, boxes - outside, coverage, cap * units.longest)
         last = learn_then_test.last_passed(*units.design_and_test(margins), delta)
         return cls(coverage, scale, None if last is None else float(_LEVELS[last]))
 
@@ -103,3 +102,19 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             unbounded = np.full(predictions.mean.shape, np.inf)
             return -unbounded, unbounded
         return nested_intervals(predictions, self.scale, self.level)
+
+
+def _levels_that_hold(
+    predictions: Predictions, true_boxes: np.ndarray, scale: Scale, levels: np.ndarray
+) -> np.ndarray:
+    """Count (N,) at how many of the descending `levels` each true box is inside, by bisection."""
+    counts = np.zeros(len(predictions), int)
+    if not len(levels) or not len(predictions):
+        return counts
+    middle = len(levels) // 2
+    low, high = nested_intervals(predictions, scale, levels[middle])
+    inside = ((low <= true_boxes) & (true_boxes <= high)).all(1)
+    counts[inside] = middle + 1
+    for rows, undecided in ((inside, levels[middle + 1 :]), (~inside, levels[:middle])):
+        counts[rows] += _levels_that_hold(predictions[rows], true_boxes[rows], scale, undecided)
+    return counts

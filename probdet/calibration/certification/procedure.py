@@ -81,7 +81,10 @@ def certify(
     has_hardness = "hardness" in predictions.extras and not calibrated_here
     has_sigma = predictions.covariance is not None and predictions.covariance.any()
     order: Order = "hardness" if has_hardness else "score"
-    detections = detections.replace(score=priority(predictions, order)[detections.row])
+    # Class vectors play no part here, and are slow to slice.
+    predictions = predictions.replace(probs=None)
+    priorities = priority(predictions, order)[detections.row]
+    detections = detections.replace(score=priorities, probs=None, covariance=None)
 
     category_ids = _classes_to_test(detections, predictions, units)
     if not len(category_ids):
