@@ -8,8 +8,7 @@ carries the outcome of views not yet seen. An independent draw removes that leak
 import numpy as np
 
 from probdet.evaluation.tables import table
-from probdet.multiview import planning
-from probdet.multiview.fusion import fuse
+from probdet.multiview.quality import best_path, fuse, gains
 
 SIDE, VIEWS, SAMPLES = 4, 4, 1000
 COLUMNS = ("mean", "lambda", "plan with lambda", "true q", "predicted q")
@@ -31,10 +30,8 @@ def plan(
     path = [start]
     while len(path) < VIEWS:
         free = ~np.isin(np.arange(SIDE**2), path)
-        gain = planning.gains(predicted[path], None if usual is None else usual[path])
-        path += planning.best_path(gain, NEIGHBOURS[path[-1]], NEIGHBOURS, free, VIEWS - len(path))[
-            :1
-        ]
+        gain = gains(predicted[path], None if usual is None else usual[path])
+        path += best_path(gain, NEIGHBOURS[path[-1]], NEIGHBOURS, free, VIEWS - len(path))[:1]
     a, b = np.triu_indices(VIEWS, 1)
     return np.array(path)[a], np.array(path)[b]
 

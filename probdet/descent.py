@@ -7,7 +7,15 @@ from torch import Tensor, nn
 
 
 class Descent:
-    """AdamW, with a rate that falls to 0 along a cosine over `steps`."""
+    """AdamW, with a learning rate that falls to 0 along a cosine.
+
+    Args:
+        weights: the tensors to fit.
+        steps: the number of steps over which the rate falls.
+        rate: the learning rate of the first step.
+        decay: the weight decay.
+        max_norm: the norm to which the whole gradient is clipped, if any.
+    """
 
     def __init__(
         self,
@@ -22,6 +30,7 @@ class Descent:
         self._schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self._optimizer, steps)
 
     def step(self, loss: Tensor) -> None:
+        """Take one step down the gradient of the scalar `loss`."""
         self._optimizer.zero_grad()
         loss.backward()
         if self._max_norm is not None:
@@ -31,4 +40,5 @@ class Descent:
 
     @property
     def rate(self) -> float:
+        """The learning rate of the next step."""
         return float(self._schedule.get_last_lr()[0])

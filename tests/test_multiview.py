@@ -6,10 +6,10 @@ import pytest
 
 import probdet
 from probdet.data import Metadata, Predictions
-from probdet.multiview import Observer, planning, quality_weights
-from probdet.multiview.fusion import fuse
+from probdet.multiview import Observer, quality_weights
 from probdet.multiview.observer import PLANS, WEIGHTS, recognise
 from probdet.multiview.poses import adjacent
+from probdet.multiview.quality import best_path, fuse, gains
 from probdet.multiview.training import fit_pair_model
 
 POSES = np.array(
@@ -54,8 +54,8 @@ def test_planning_with_lambda_prefers_quality_where_poses_count():
     # Two candidate views, seen from three. After c(), h is [3, 3, 3] and [1, 10, 1].
     predicted = np.array([[3, 1], [3, 10], [3, 1]]) - 11.0
     usual = np.array([[0.4] * 2, [0.2] * 2, [0.4] * 2]) - 0.6
-    np.testing.assert_allclose(planning.gains(predicted), [9, 12])
-    np.testing.assert_allclose(planning.gains(predicted, usual), [3, 2.8])
+    np.testing.assert_allclose(gains(predicted), [9, 12])
+    np.testing.assert_allclose(gains(predicted, usual), [3, 2.8])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,7 +67,7 @@ def test_the_best_path_equals_enumeration(seed):
         for p in itertools.permutations(np.flatnonzero(free), 3)
         if all(b in neighbours[a] for a, b in itertools.pairwise([0, *p]))
     ]
-    found = planning.best_path(gain, neighbours[0], neighbours, free, 3)
+    found = best_path(gain, neighbours[0], neighbours, free, 3)
     assert tuple(found) in paths
     assert gain[found].sum() == pytest.approx(max(gain[list(p)].sum() for p in paths))
 

@@ -17,7 +17,7 @@ _BOX, _POSE = ("x1", "y1", "x2", "y2"), ("polar", "azimuth")
 
 
 def labelled_objects(gt: GroundTruth, images: PathLike | None = None) -> Predictions:
-    """Each non-crowd object as a detection with a score of 1."""
+    """Return each object of `gt` that is not a crowd as a detection with a score of 1."""
     if gt.relative:
         folder = image_folder(gt.images, gt.source, images)
         sized = measured(gt.images, folder, np.bincount(gt.image, minlength=len(gt.images)) > 0)
@@ -34,9 +34,16 @@ def labelled_objects(gt: GroundTruth, images: PathLike | None = None) -> Predict
 
 
 def read_views(path: Path, images: PathLike | None = None) -> Predictions:
-    """A CSV of `object_id` and `image`, and optionally x1 to y2, `polar`, `azimuth` and `label`.
+    """Read a table of views.
 
-    Without a box, a view is its whole image. Poses are in degrees, and NaN where left blank.
+    Args:
+        path: a CSV file with `object_id` and `image`, and optionally `x1`, `y1`, `x2`, `y2`,
+            `polar`, `azimuth` and `label`. A view without a box is its whole image.
+        images: the image folder, if it is not near the file.
+
+    Returns:
+        One row for each view, with `object_id` and (N, 2) `pose` columns. Poses are in degrees,
+        and NaN where they were left blank.
     """
     objects: dict[str, int] = {}
     files: dict[str, int] = {}
@@ -74,24 +81,25 @@ def read_views(path: Path, images: PathLike | None = None) -> Predictions:
 
 
 def object_index(objects: Predictions) -> np.ndarray:
-    """A number for each object. Rows are views of one object if they share an `object_id`."""
+    """Number each row's object from 0. Rows that share an `object_id` are views of one object."""
     ids = objects.extras.get("object_id")
     return np.arange(len(objects)) if ids is None else dense_codes(ids)
 
 
 class Views:
-    """Draws rows of given objects at random. `index` is from `object_index`."""
+    """Draws views of objects at random. `index` is the result of `object_index`."""
 
     def __init__(self, index: np.ndarray) -> None:
         self._order, self._count = np.argsort(index, kind="stable"), np.bincount(index)
         self._start = np.cumsum(self._count) - self._count
 
     def draw(self, objects: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return one random row for each of the object numbers in `objects`, in the same shape."""
         return self._order[self._start[objects] + rng.integers(self._count[objects])]
 
 
 def class_labels(objects: Predictions) -> tuple[list[str], np.ndarray]:
-    """The class names that occur, and each row's index among them."""
+    """Return the class names that occur, and each row's index among them."""
     names, label = np.unique(objects.class_name.astype(str), return_inverse=True)
     if UNLABELLED in names or len(names) < 2:
         raise InputError(f"{objects.source} needs a label on every row, and at least two classes.")
@@ -102,21 +110,24 @@ def class_labels(objects: Predictions) -> tuple[list[str], np.ndarray]:
 
 
 def column(objects: Predictions, name: str, mend: str) -> np.ndarray:
+    """Return the extra column `name`, or raise an error that ends with the advice `mend`."""
     if name not in objects.extras:
         raise InputError(f"{objects.source} has no {name} column; {mend}.")
     return objects.extras[name]
 
 
 def features_of(objects: Predictions) -> np.ndarray:
+    """Return the (N, C) `feature` column."""
     return column(objects, "feature", "add one with `probdet embed extract`")
 
 
 def poses_of(views: Predictions) -> np.ndarray:
-    """(N, 2) polar and azimuth in degrees, NaN where unknown."""
+    """Return the (N, 2) polar and azimuth angles in degrees, which are NaN where unknown."""
     return views.extras.get("pose", np.full((len(views), 2), np.nan))
 
 
 def rows_of(objects: Predictions, object_id: str) -> np.ndarray:
+    """Return the indices of the rows that are views of the object `object_id`."""
     ids = column(objects, "object_id", "only a table of views has one").astype(str)
     if object_id not in ids:
         known = first_few(dict.fromkeys(ids.tolist()))

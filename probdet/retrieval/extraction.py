@@ -22,8 +22,20 @@ def with_features(
     network: str | None = None,
     device: str | None = None,
 ) -> Predictions:
-    """From annotations, predictions or a table of views. Features that it has already are kept."""
-    objects = _boxes(existing(source), images)
+    """Read boxes, and give each one a feature. Features that the file has already are kept.
+
+    Args:
+        source: a file of annotations, of predictions, or a table of views.
+        images: the image folder, if it is not near the file.
+        gt: annotations, for predictions that name no images or classes.
+        score_threshold: the score below which predictions are left out.
+        network: the feature network, as for `Extractor`. By default, DINOv2.
+        device: "cpu" or "cuda". The default is a GPU if there is one.
+
+    Returns:
+        The N boxes with an (N, C) `feature` column.
+    """
+    objects = _read_boxes(existing(source), images)
     objects = objects[objects.score >= score_threshold]
     if "feature" in objects.extras and network in (None, objects.metadata.applied.get("features")):
         return objects
@@ -33,7 +45,7 @@ def with_features(
     return Extractor(network or DEFAULT_NETWORK, device).add_to(*located)
 
 
-def _boxes(path: Path, images: PathLike | None) -> Predictions:
+def _read_boxes(path: Path, images: PathLike | None) -> Predictions:
     if holds_predictions(path):
         return read_predictions(path)
     # Open Images' boxes are a CSV file too.
@@ -45,14 +57,24 @@ def _boxes(path: Path, images: PathLike | None) -> Predictions:
 def query_vector(
     objects: Predictions, image: PathLike, embedding: PathLike | None, device: str | None = None
 ) -> np.ndarray:
-    """The vector of a picture of one object, made as those of `objects` were."""
+    """Describe a picture of one object in the way that the rows of `objects` were described.
+
+    Args:
+        objects: the rows that are to be searched.
+        image: the picture's file.
+        embedding: the file of the embedding that was applied to `objects`, if one was.
+        device: "cpu" or "cuda". The default is a GPU if there is one.
+
+    Returns:
+        The vector to give to `Index.like`.
+    """
     from probdet.retrieval.features import Extractor
 
     applied, learned = objects.metadata.applied, Embedding.load(embedding) if embedding else None
     if "features" not in applied or (learned and learned.digest) != applied.get("embedding"):
         raise InputError(
             f"To search {objects.source} by picture, it needs features from `probdet embed "
-            "extract`, and --embedding must name the embedding that was applied to it, if any."
+            "extract`, and `embedding` (--embedding) must name the one applied to it, if any."
         )
     feature = Extractor(applied["features"], device)(image)[0]
     return learned(feature) if learned else feature

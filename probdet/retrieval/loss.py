@@ -15,27 +15,47 @@ _MAX_CENTER_GRADIENT = 1.0
 
 
 def center_distances(features: Tensor, labels: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
-    """(N,) each: half the squared distance to the own centre, and to the nearest other one."""
+    """Return half the squared distances, (N,) each, to the label's centre and the nearest other."""
     dtype = torch.promote_types(features.dtype, torch.float32)
     features, centers = features.to(dtype), centers.to(dtype)
     with torch.no_grad():  # choosing needs no gradient, and so no (N, K, D) tensor
         distances = torch.cdist(features, centers, compute_mode="donot_use_mm_for_euclid_dist")
         nearest = distances.scatter(1, labels[:, None], torch.inf).argmin(1)
-    own, other = ((features - centers[rows]).square().sum(1) / 2 for rows in (labels, nearest))
-    return own, other if len(centers) > 1 else torch.full_like(other, torch.inf)
+    positive = (features - centers[labels]).square().sum(1) / 2
+    negative = (features - centers[nearest]).square().sum(1) / 2
+    if len(centers) == 1:
+        negative = torch.full_like(negative, torch.inf)
+    return positive, negative
 
 
 def triplet_center_loss(features: Tensor, labels: Tensor, centers: Tensor, margin: float) -> Tensor:
-    """max(0, D(f, own centre) + margin - D(f, nearest other centre)), D half the squared distance.
+    """Compute max(0, d(f, its class's centre) + margin - d(f, the nearest other centre)).
 
-    Features (N, D), labels (N,) and centers (K, D) give (N,), unreduced. With one class it is 0.
+    d is half the squared Euclidean distance. Lower is better. With one class the loss is 0.
+
+    Args:
+        features: (N, D) embeddings.
+        labels: (N,) class indices.
+        centers: (K, D) one centre for each class.
+        margin: how much nearer its class's centre must be, in the units of d.
+
+    Returns:
+        (N,) losses, unreduced and in at least float32.
+
+    Example:
+        >>> features, centers = torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 0], [4, 0]])
+        >>> triplet_center_loss(features, torch.tensor([0]), centers, margin=5)
+        tensor([1.])
     """
-    own, other = center_distances(features, labels, centers)
-    return (own + margin - other).clamp(min=0)
+    positive, negative = center_distances(features, labels, centers)
+    return (positive + margin - negative).clamp(min=0)
 
 
 def center_loss(features: Tensor, labels: Tensor, centers: Tensor, margin: float) -> Tensor:
-    """D(f, own centre), the baseline of Wen et al. (2016). It has no use for the margin."""
+    """Compute half the squared distance to the class's centre (Wen et al. 2016).
+
+    The arguments and the result are those of `triplet_center_loss`. The margin is not used.
+    """
     return center_distances(features, labels, centers)[0]
 
 
@@ -54,6 +74,7 @@ class EmbeddingHead(nn.Module):
         self.register_buffer("centers", 0.01 * torch.randn(classes, dimensions))
 
     def forward(self, features: Tensor) -> Tensor:
+        """Return the (N, D) embeddings of (N, C) features."""
         return self.project(features)
 
     def loss(
@@ -64,10 +85,24 @@ class EmbeddingHead(nn.Module):
         margin: float,
         metric: CenterLoss = triplet_center_loss,
     ) -> Tensor:
+        """Compute the training loss, and move the centres by one step.
+
+        Args:
+            features: (N, C) the inputs of the embedding.
+            labels: (N,) class indices.
+            weight: the weight of `metric` against the softmax loss.
+            margin: the margin that `metric` is given.
+            metric: `triplet_center_loss` or `center_loss`.
+
+        Returns:
+            The mean loss, a scalar.
+        """
         embedded, centers = self(features), self.centers.clone().requires_grad_()
-        pull = metric(embedded, labels, centers, margin).sum()
-        self._move_centers(torch.autograd.grad(pull, centers, retain_graph=True)[0], labels)
-        total = cross_entropy(self.classify(embedded), labels, reduction="sum") + weight * pull
+        metric_loss = metric(embedded, labels, centers, margin).sum()
+        self._move_centers(torch.autograd.grad(metric_loss, centers, retain_graph=True)[0], labels)
+        total = (
+            cross_entropy(self.classify(embedded), labels, reduction="sum") + weight * metric_loss
+        )
         return total / max(len(labels), 1)
 
     def _move_centers(self, gradient: Tensor, labels: Tensor) -> None:

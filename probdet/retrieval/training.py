@@ -35,36 +35,55 @@ def fit_embedding(
     seed: int = 0,
     metric: CenterLoss = center_loss,
 ) -> Embedding:
-    """Softmax plus `weight` times `metric`. Refuses settings that collapse the embedding."""
+    """Learn a linear embedding by the softmax loss plus a center loss.
+
+    The settings are first tried on a held-out fifth, and refused if they collapse the embedding.
+
+    Args:
+        objects: labelled rows of at least two classes, with a `feature` column.
+        weight: the weight of `metric` against the softmax loss.
+        margin: the margin of the triplet-center loss.
+        dimensions: the size of the embedding.
+        seed: the seed of the folds and the training.
+        metric: `center_loss` or `triplet_center_loss`.
+
+    Returns:
+        The embedding, fitted on all of `objects`.
+
+    Example:
+        >>> objects = probdet.read_predictions("labelled.parquet")  # doctest: +SKIP
+        >>> fit_embedding(objects).save("embedding.json")  # doctest: +SKIP
+    """
     if weight < 0 or margin < 0 or dimensions < 2:
-        raise InputError(
-            "The weight and the margin cannot be negative, nor the dimensions below 2."
-        )
-    class_labels(objects)
+        raise InputError("`weight` and `margin` cannot be negative, nor `dimensions` below 2.")
+    class_labels(objects)  # refuses missing or conflicting labels
     fit = partial(
         _fit, weight=weight, margin=margin, dimensions=dimensions, seed=seed, metric=metric
     )
-    held = _folds(objects, seed) == 0
-    if held.sum() < _MIN_CHECKED or len(set(objects.category_id[~held].tolist())) < 2:
+    held_out = _folds(objects, seed) == 0
+    if held_out.sum() < _MIN_CHECKED or len(set(objects.category_id[~held_out].tolist())) < 2:
         return fit(objects)
-    checked = objects[np.flatnonzero(held)[:_MAX_CHECKED]]
+    checked = objects[np.flatnonzero(held_out)[:_MAX_CHECKED]]
     raw, same = features_of(checked), (checked.image_id, object_index(checked))
     before, after = (
         mean_average_precision(vectors, checked.category_id, *same)
-        for vectors in (raw, fit(objects[~held])(raw))
+        for vectors in (raw, fit(objects[~held_out])(raw))
     )
     if after < before - 0.05:
         raise InputError(
             f"The embedding collapses: on held-out objects, retrieval mAP falls from {before:.2f} "
-            f"to {after:.2f}. Lower --weight from {weight:g}, or search the raw features."
+            f"to {after:.2f}. Lower `weight` (--weight) from {weight:g}, or search the raw "
+            "features."
         )
     return fit(objects)
 
 
 def _folds(objects: Predictions, seed: int) -> np.ndarray:
-    """Each row's fold. Objects stay whole, or else images do."""
-    unit = object_index(objects) if "object_id" in objects.extras else dense_codes(objects.image_id)
-    return (np.random.default_rng(seed).permutation(unit.max() + 1) % _FOLDS)[unit]
+    """Return each row's fold. Objects stay whole if they have ids, and otherwise images do."""
+    group = (
+        object_index(objects) if "object_id" in objects.extras else dense_codes(objects.image_id)
+    )
+    return (np.random.default_rng(seed).permutation(group.max() + 1) % _FOLDS)[group]
 
 
 def _fit(
@@ -83,11 +102,11 @@ def _fit(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         head = EmbeddingHead(features.shape[1], dimensions, len(names))
-    descent = Descent(head.parameters(), steps, _RATE, _DECAY)
+    optimizer = Descent(head.parameters(), steps, _RATE, _DECAY)
     draw = partial(_batch, features, Views(index), label, examples // steps)
     batches = map_ahead(draw, np.random.default_rng(seed).spawn(steps))
     for inputs, labels in progress(batches, "Fitting", total=steps, unit="step"):
-        descent.step(head.loss(inputs, labels, weight, margin, metric))
+        optimizer.step(head.loss(inputs, labels, weight, margin, metric))
     # For distances, a class's mean is a better centre than the loss's, which only has to separate.
     with torch.no_grad():
         embedded = head(torch.from_numpy(normalised(pooled(features, index)))).numpy()
@@ -104,7 +123,7 @@ def _fit(
 def _batch(
     features: np.ndarray, views: Views, label: np.ndarray, size: int, rng: np.random.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Random objects, each pooled over a few of its views and with dropout, and their labels."""
+    """Draw random objects with their labels, each pooled over a few views and with dropout."""
     chosen = rng.integers(len(label), size=size)
     count = 1 if len(label) == len(features) else int(rng.integers(_MAX_VIEWS)) + 1
     inputs = normalised(features[views.draw(np.tile(chosen, (count, 1)), rng)].max(0))
@@ -113,15 +132,27 @@ def _batch(
 
 
 def audit_labels(objects: Predictions, seed: int = 0) -> np.ndarray:
-    """(N,) suspicion, from embeddings that saw neither the row's object nor its image.
+    """Score how likely each label is to be wrong, by embeddings that were fitted without it.
 
-    Above 0, another class is nearer than its own. NaN where its class has no other example.
+    Args:
+        objects: N labelled rows of at least two classes, with a `feature` column.
+        seed: the seed of the folds and the training.
+
+    Returns:
+        (N,) suspicion. Above 0, the centre of another class is nearer than that of the row's
+        label. It is NaN where the class has no other example.
+
+    Example:
+        >>> most_suspect_first = np.argsort(-audit_labels(objects))  # doctest: +SKIP
     """
-    class_labels(objects)
+    class_labels(objects)  # refuses missing or conflicting labels
     fold = _folds(objects, seed)
     suspicion = np.full(len(objects), np.nan)
-    for own in (fold == index for index in np.unique(fold)):
-        if len(set(objects.category_id[~own].tolist())) > 1:
-            embedding = _fit(objects[~own], WEIGHT, MARGIN, DIMENSIONS, seed, triplet_center_loss)
-            suspicion[own] = embedding.apply(objects[own]).extras["suspicion"]
+    for number in np.unique(fold):
+        held_out = fold == number
+        if len(set(objects.category_id[~held_out].tolist())) > 1:
+            embedding = _fit(
+                objects[~held_out], WEIGHT, MARGIN, DIMENSIONS, seed, triplet_center_loss
+            )
+            suspicion[held_out] = embedding.apply(objects[held_out]).extras["suspicion"]
     return suspicion
