@@ -77,6 +77,9 @@ def kind_of(path: Path) -> str:
 
 
 def _parquet_kind(path: Path) -> str:
+    # NumPy comes first because it loads conda's C++ library. Arrow's wheel would load the system's,
+    # which can be too old for a later import of torch.
+    import numpy  # noqa: F401, ICN001
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -306,6 +306,12 @@ def test_a_second_run_is_refused_while_the_first_predicts(folder, probdet_cli, m
     assert set(folder.rglob("*")) == before | {folder / "new.json"}
 
 
+def test_a_new_process_can_predict_over_an_earlier_output(folder):
+    """The earlier file is examined before torch is imported, and must not break that import."""
+    result = run_with_stdout(subprocess.PIPE, "predict run scenes --out scenes.parquet")
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_second_sweep_is_refused(folder, probdet_cli):
     with locked(Path("out/.sweep.lock"), "out"):
         printed = probdet_cli("sweep", "run", "scenes/annotations.json", "--out", "out", status=2)

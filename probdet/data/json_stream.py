@@ -31,7 +31,7 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
         file = raw if encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", encoding)
         rest = _after_bracket(file.read(64), path)
         while True:
-            block = file.read(max(BLOCK_BYTES, len(rest)))
+            block = file.read(max(BLOCK_BYTES, min(len(rest), MAX_RECORD_BYTES + 1 - len(rest))))
             bar.update(len(block))
             try:
                 items, rest = _parse_quickly(parser, rest, block)

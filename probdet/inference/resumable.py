@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from detectron2.utils import comm
 
 from probdet import file_kinds
@@ -60,16 +61,18 @@ def predict_to_file(
 def _reserved(out: PathLike) -> Iterator[None]:
     """The first process locks `out` for the whole run. If it is refused, all processes stop."""
     with ExitStack() as stack:
-        refusal = None
+        refusals: list[InputError | None] = [None]
         if comm.is_main_process():
             target = real_path(out)
             try:
                 check_outputs([(out, file_kinds.PREDICTIONS)])
                 stack.enter_context(locked(target.with_name(f".{target.name}.lock"), out))
             except InputError as error:
-                refusal = error
-        if refusal := comm.all_gather(refusal)[0]:
-            raise refusal
+                refusals[0] = error
+        if comm.get_world_size() > 1:
+            torch.distributed.broadcast_object_list(refusals)
+        if refusals[0]:
+            raise refusals[0]
         yield
 
 
