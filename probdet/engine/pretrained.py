@@ -90,7 +90,8 @@ def convert_detr(state: State, config: dict[str, Any], source: str) -> tuple[Sta
         The weights under the names of `GaussianDETR`, and their classes if these have names.
         Labels that stand for no class are left out of the classifier.
     """
-    backbone, rest = {}, {}
+    backbone: State = {}
+    rest: State = {}
     for key, value in state.items():
         part = backbone if _DETR_BACKBONE.match(key) else rest
         part[_DETR_BACKBONE.sub("", key)] = value
@@ -114,7 +115,8 @@ def _renamed(state: State, rules: Sequence[_Rename]) -> State:
 
 def _detr_classes(config: dict[str, Any], count: int, source: str) -> Classes | None:
     """Return the classes among `count` labels. A class's id is its row in the classifier."""
-    names = {int(label): str(name) for label, name in (config.get("id2label") or {}).items()}
+    id2label = config.get("id2label") or {}
+    names: dict[Any, str] = {int(label): str(name) for label, name in id2label.items()}
     if names and sorted(names) != list(range(count)):
         raise InputError(
             f"{source} predicts {count} labels, but id2label in its config.json does not list "
@@ -242,7 +244,8 @@ def _transformers_backbone(backbone: dict[str, Any], source: str) -> Settings:
     """Check a DETR's backbone from transformers itself, and return where its blocks stride."""
     kind = backbone.get("layer_type", "bottleneck")
     widths = [(256 if kind == "bottleneck" else 64) << stage for stage in range(4)]
-    supported = {
+    # For each field, the value that transformers assumes, and those that Detectron2 can build.
+    supported: dict[str, tuple[Any, Sequence[Any]]] = {
         "model_type": ("resnet", ["resnet"]),
         "hidden_act": ("relu", ["relu"]),
         "downsample_in_first_stage": (False, [False]),

@@ -87,14 +87,19 @@ def _from_transformers(network: str, model_type: str | None, device: str) -> Net
         )
     transformers.logging.disable_progress_bar()
     # A ViT classifier reads the class token, and has no weights for the pooling layer after it.
-    options = {"add_pooling_layer": False} if model_type == "vit" else {}
-    model, report = transformers.AutoModel.from_pretrained(
-        network,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        **options,
-    )
+    options: dict[str, Any] = {"add_pooling_layer": False} if model_type == "vit" else {}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list a classifier's unused weights
+    try:
+        model, report = transformers.AutoModel.from_pretrained(
+            network,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it lacks {len(missing)} weights, such as {first_few(missing, 3)}.")
     model = model.to(device, torch.float32).eval()
