@@ -133,6 +133,7 @@ def test_resuming_names_each_change_and_refuses_the_impossible(
     assert "changes" not in resume().replace(str(tmp_path), "")
     assert "PROBDET.LOSS from 'energy' to 'nll'" in resume("PROBDET.LOSS", "nll", status=2)
     assert "SOLVER.OPTIMIZER" in resume("SOLVER.OPTIMIZER", "SGD", status=2)
+    assert "keeps INPUT.FORMAT at 'RGB', not 'BGR'" in resume("INPUT.FORMAT", "BGR")
     assert "has done 2 iterations" in resume("SOLVER.MAX_ITER", 1, status=2)
     assert "changes SOLVER.MAX_ITER from 2 to 3" in resume("SOLVER.MAX_ITER", 3)
     config = tmp_path / "config.yaml"

@@ -35,7 +35,8 @@ class Fingerprints(Columns):
         """The fingerprint of one (H, W, 3) uint8 RGB image."""
         digest = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
         grey = Image.fromarray(pixels).convert("L").convert("F")
-        thumbnail = np.rint(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX)).astype(np.uint8)
+        cells = np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX))
+        thumbnail = np.rint(cells).astype(np.uint8)
         return cls(np.frombuffer(digest[:8], "<i8"), thumbnail.reshape(1, -1), np.zeros(1, bool))
 
     @classmethod

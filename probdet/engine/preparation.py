@@ -1,6 +1,5 @@
 """All that a run needs before its first step, so that mistakes show before any work is done."""
 
-import logging
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +21,6 @@ from probdet.engine.weights import Weights, build_detector, read_weights, weight
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -39,7 +36,7 @@ class Setup:
 
 
 def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
-    cfg, frozen = cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
+    requested, cfg, frozen = cfg, cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
     _check_settings(cfg, eval_only)
     resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
     datasets = {
@@ -58,12 +55,10 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
         align(dataset.gt, no_predictions(Metadata(classes), "The model"))
 
     if resumed:
-        if cfg.SEED >= 0 and cfg.SEED != resumed.cfg.SEED:
-            logger.warning("A resumed run keeps its SEED, %d, not %d.", resumed.cfg.SEED, cfg.SEED)
         cfg.SEED = resumed.cfg.SEED
         set_class_count(cfg, len(classes))
         if not eval_only:
-            check_changes(cfg, resumed)
+            check_changes(cfg, requested, resumed)
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
     torch.manual_seed(cfg.SEED)

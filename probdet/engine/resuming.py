@@ -19,8 +19,12 @@ _FIXED = re.compile(r"MODEL\.|PROBDET\.|SOLVER\.OPTIMIZER")
 _TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_ITERS)$")
 
 
-def check_changes(cfg: CfgNode, resumed: Checkpoint) -> None:
+def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None:
     """Log each setting in which `cfg` differs from the checkpoint's.
+
+    Args:
+        cfg: the config that the run will use, with the checkpoint's seed and input conventions.
+        requested: the config as the user gave it.
 
     Raises:
         InputError: if the run cannot go on under the new settings.
@@ -47,13 +51,17 @@ def check_changes(cfg: CfgNode, resumed: Checkpoint) -> None:
         )
     for change in changes.values():
         logger.warning("The resumed run changes %s.", change)
+    for key, value in _flattened(requested).items():
+        is_derived = key.endswith("NUM_CLASSES") or (key == "SEED" and value < 0)
+        if value != now[key] and not is_derived:
+            logger.warning("The resumed run keeps %s at %r, not %r.", key, now[key], value)
 
 
 def _flattened(cfg: CfgNode) -> dict[str, Any]:
     """Each value by its dotted key, as a checkpoint would store it: tuples become lists."""
 
     def leaves(node: dict[str, Any], prefix: str) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for key, value in node.items():
             is_section = isinstance(value, dict)
             values |= leaves(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
