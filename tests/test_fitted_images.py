@@ -96,11 +96,15 @@ def test_training_images_are_known_under_other_names(suffix, models, scenes, pro
             scenes["test"].with_name("test_00007.png"), path.with_name(f"test_{row:05}.png")
         )
     images, out = probdet.read_ground_truth(path).images, tmp_path / f"p.{suffix}"
+    # After one step no score is high, and an empty JSON list has no record to hold metadata.
+    keep_all = "--set", "MODEL.RETINANET.SCORE_THRESH_TEST", 0
     for source in (path, path.parent):
-        probdet_cli("predict", models / "test", source, "--out", out)
+        probdet_cli("predict", models / "test", source, *keep_all, "--out", out)
         predictions = probdet.read_predictions(out)
         assert np.flatnonzero(training_images(images, predictions)).tolist() == [2, 18]
     assert "trained on 2 of these 20" in probdet_cli("evaluate", path, out)
+    message = probdet_cli("certify", path, out, "--out", tmp_path / "c.json", status=2)
+    assert "trained on 2 of these 20" in message
     with pytest.raises(InputError, match=r"trained on 2 of these 20 images \('test_00002.png'"):
         refuse_fitted(images, predictions, "certify")
     refuse_fitted(images[3:18], predictions, "certify")
