@@ -64,6 +64,9 @@ def test_a_cap_that_the_user_chose_holds(detector):
     pixels = crowd(10, 15)[0]
     assert len(load(detector, caps.DETECTIONS, 120)(pixels)) == 120
     assert len(load(detector, "PROBDET.FIXED_CAPS", (caps.DETECTIONS,))(pixels)) == 100
+    assert len(load(detector, caps.DETECTIONS, 100)(pixels)) == 100
+    if detector == "faster_rcnn":
+        assert len(load(detector, "MODEL.RPN.POST_NMS_TOPK_TEST", 20)(pixels)) <= 3 * 20
 
 
 def test_the_limit_takes_any_scores():

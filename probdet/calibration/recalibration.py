@@ -23,6 +23,7 @@ from probdet.data import (
 )
 from probdet.data.class_alignment import class_index, model_classes
 from probdet.data.columns import Id
+from probdet.data.fitted_images import refuse_fitted
 from probdet.data.stored import Stored
 from probdet.data.validation import refuse
 from probdet.errors import InputError
@@ -62,6 +63,7 @@ class Calibration(Stored, frozen=True, kw_only=True, tag="probdet calibration"):
         gt, predictions = read_ground_truth(gt), read_predictions(predictions)
         _check_scores(predictions)
         found, features = align(gt, predictions, **alignment), Features(predictions)
+        refuse_fitted(found.gt.images, predictions, "calibrate")
         if score_threshold is None:
             score_threshold = best_f1_threshold(found) or 0.0
         matches = on_objects(found)

@@ -77,9 +77,9 @@ def risk_coverage(
     detections, orders = int(rankings["score"].counts.sum()), {}
     for name, values in figures.items():
         area, kept, *risk = (bootstrap.interval(column[0], column[1:]) for column in values.T)
-        if name != "difference":
-            kept = kept.within(0, np.inf)
-            area, *risk = (share.within(0, 1) for share in (area, *risk))
+        least = -1 if name == "difference" else 0
+        kept = kept.within(least * detections, detections)
+        area, *risk = (share.within(least, 1) for share in (area, *risk))
         orders[name] = {
             "area": area._asdict(),
             "kept": {key: round(count) for key, count in kept._asdict().items()},

@@ -8,6 +8,7 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
+from probdet import file_kinds
 from probdet.cli import options
 
 
@@ -42,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from probdet.calibration import certify
 
-    options.protect([args.gt, args.predictions], args.out)
+    options.check_outputs(args, out=file_kinds.CERTIFICATE)
     certificate = certify(
         options.ground_truth(args),
         args.predictions,

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
-from probdet import file_kinds, files
+from probdet import files
 
 if TYPE_CHECKING:
     from probdet.data import GroundTruth
@@ -122,8 +122,3 @@ def check_outputs(args: Namespace, **kinds: str) -> None:
     """
     outputs = [(getattr(args, name), kind) for name, kind in kinds.items() if getattr(args, name)]
     files.check_outputs(outputs, inputs(args))
-
-
-def protect(read: list[str], certificate: str) -> None:
-    """Refuse to write a certificate where it would destroy a file."""
-    files.check_outputs([(certificate, file_kinds.CERTIFICATE)], read)

@@ -27,3 +27,6 @@ def run(args: Namespace) -> None:
         manifest = write_splits(gt, args.out)
     for name, split in manifest["splits"].items():
         print(f"{args.out}/{name}/bbox.csv: {split['images']} images, {split['boxes']} boxes")
+    print(
+        f"{manifest['neither']['images']} images may hold one of COCO's classes, and are in neither."
+    )

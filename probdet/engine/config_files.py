@@ -13,6 +13,7 @@ from probdet.engine.config import default_config
 from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
 from probdet.gaussian import LOSSES
+from probdet.modeling.caps import CAP_KEYS
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = next(f for f in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if f.is_dir())
@@ -64,6 +65,9 @@ def override(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
             cfg.merge_from_list([key, typed])
         except (AssertionError, KeyError, ValueError, TypeError) as error:
             raise InputError(f"Cannot set {key} to {value!r}: {error}") from None
+    # A cap that is set by name is meant to hold, even at its default value.
+    named_caps = {key for key in options[::2] if key in CAP_KEYS}
+    cfg.PROBDET.FIXED_CAPS = tuple(sorted({*cfg.PROBDET.FIXED_CAPS, *named_caps}))
     for key, allowed in _CHOICES.items():
         check_choice(key, value_of(cfg, key), allowed)
     return cfg

@@ -16,7 +16,7 @@ from probdet.engine.config import set_class_count
 from probdet.engine.datasets import Dataset, load_datasets
 from probdet.engine.resuming import check_changes
 from probdet.engine.training_images import record_training_images
-from probdet.engine.weight_files import read_weight_file
+from probdet.engine.weight_files import hub_weights_in, read_weight_file
 from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
@@ -72,7 +72,7 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
 def _starting_point(source: str, resumed: Checkpoint | None) -> tuple[Weights, Fingerprints | None]:
     """The weights to start from, and the images that they are known to have been trained on."""
     checkpoint = resumed
-    if checkpoint is None and source and Path(source).is_dir():
+    if checkpoint is None and source and Path(source).is_dir() and not hub_weights_in(Path(source)):
         checkpoint = Checkpoint.load_trained(source)
     if checkpoint is not None:
         return weights_of(checkpoint), checkpoint.training_images

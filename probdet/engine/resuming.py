@@ -16,7 +16,7 @@ _UNREPORTED = ("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS")
 # The saved weights and optimiser state have their meaning only under these keys...
 _FIXED = re.compile(r"MODEL\.|PROBDET\.|SOLVER\.OPTIMIZER")
 # ...apart from thresholds, sample sizes and the weights of the losses.
-_TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_ITERS)$")
+_TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_ITERS|FIXED_CAPS)$")
 
 
 def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None:

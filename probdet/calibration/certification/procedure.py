@@ -68,8 +68,7 @@ def certify(
     _check_arguments(target_precision, confidence, coverage, max_accepted)
     gt, predictions = read_ground_truth(gt), read_predictions(predictions)
     detections = align(gt, predictions, **alignment)
-    if not alignment.get("keep_fitted"):
-        refuse_fitted(detections.gt.images, predictions, "certify")
+    refuse_fitted(detections.gt.images, predictions, "certify")
     units = Units.split(detections.gt.images, sequence_pattern, seed)
     if units.count < _FEWEST_UNITS:
         advice = f"It takes at least {_FEWEST_UNITS} {units.noun}, and far more for a high one."
