@@ -8,10 +8,12 @@ import pyarrow as pa
 from pyarrow import csv
 from workload import make_workload
 
-from probdet.data import Classes, Metadata, Predictions, coco, write_predictions
-from probdet.data.boxes import to_xywh
-from probdet.data.coco_classes import COCO_CLASSES
+from probdet.data import write_predictions
+from probdet.data.formats import coco
 from probdet.data.scenes import write_scenes
+from probdet.structures import Classes, Metadata, Predictions
+from probdet.structures.boxes import to_xywh
+from probdet.structures.coco_classes import COCO_CLASSES
 
 _POSES = [(polar, azimuth) for polar in (45, 90) for azimuth in range(0, 360, 36)]
 

@@ -87,7 +87,7 @@ GROUPS = {
             Job(
                 "split bbox.csv --out a",
                 "write_splits(read_ground_truth('bbox.csv'), 'b')",
-                "from probdet.data.open_images_splits import write_splits",
+                "from probdet.data.formats.open_images import write_splits",
             )
         ],
     ),
@@ -99,7 +99,7 @@ GROUPS = {
                 "DATASETS.TEST () SOLVER.MAX_ITER {tenth}",
                 "run(load_config('demo/retinanet', options.split()))",
                 "from probdet.engine.run import run; "
-                "from probdet.engine.config_files import load_config; "
+                "from probdet.engine.config import load_config; "
                 "options = 'OUTPUT_DIR b DATASETS.TRAIN gt.json DATASETS.TEST () "
                 "SOLVER.MAX_ITER {tenth}'",
                 DETECTRON2,

@@ -4,8 +4,8 @@ import torch
 from timing import median_seconds
 
 from probdet.devices import choose_device
-from probdet.gaussian import LOSSES
-from probdet.gaussian.losses import Loss
+from probdet.distributions import LOSSES
+from probdet.distributions.losses import Loss
 
 SAMPLES = 1000
 

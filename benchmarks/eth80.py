@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from probdet.data import Predictions, read_predictions, write_predictions
+from probdet.data import read_predictions, write_predictions
 from probdet.retrieval.extraction import with_features
+from probdet.structures import Predictions
 
 
 def cached(

@@ -35,7 +35,8 @@ SCALING: dict[str, dict[str, int]] = {
 def _write(folder: Path, suffixes: tuple[str, ...], sizes: dict[str, Any]) -> None:
     from workload import make_workload
 
-    from probdet.data import coco, write_predictions
+    from probdet.data import write_predictions
+    from probdet.data.formats import coco
 
     gt, predictions = make_workload(**sizes)
     coco.write(gt, folder / "gt.json")

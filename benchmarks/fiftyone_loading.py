@@ -3,7 +3,7 @@
 from timing import median_seconds
 from workload import make_workload
 
-from probdet.data import GroundTruth, Predictions
+from probdet.structures import GroundTruth, Predictions
 from probdet.visualization.fiftyone import add_predictions
 
 # isort: split

@@ -22,17 +22,18 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
 import probdet
-from probdet import gaussian
-from probdet.data import Metadata
-from probdet.data.coco_classes import COCO_CLASSES
-from probdet.engine.config_files import load_config
+from probdet import distributions
+from probdet.distributions import gaussian
+from probdet.engine.config import load_config
 from probdet.engine.datasets import load_datasets
 from probdet.engine.head_fit import Observations, fit_head, observe
-from probdet.engine.weights import build_detector, read_weights
-from probdet.evaluation import bootstrap
-from probdet.evaluation.report import plain
+from probdet.evaluation.bootstrap import resampling
+from probdet.evaluation.report import to_builtins
 from probdet.evaluation.tables import estimate, table
 from probdet.modeling.candidates import CodedBoxes
+from probdet.modeling.weights.loading import build_detector, read_weights
+from probdet.structures import Metadata
+from probdet.structures.coco_classes import COCO_CLASSES
 
 LOSSES = ("energy", "nll", "dmm")
 DETECTORS = ("retinanet", "faster_rcnn")
@@ -113,7 +114,7 @@ def head_scores(cfg: CfgNode, fit: Observations, scored: Observations) -> np.nda
     residual, matrix = (x.cpu().double().numpy() for x in (mean.cpu() - scored.target, covariance))
     factor = gaussian.cholesky(matrix)
     inside = gaussian.mahalanobis_squared(residual, factor) <= gaussian.GAUSSIAN_RADII[1] ** 2
-    energy = gaussian.energy_score(residual, matrix, np.zeros(4))
+    energy = distributions.energy_score(residual, matrix, np.zeros(4))
     nll = gaussian.negative_log_likelihood(residual, factor)
     return np.column_stack([energy, nll, gaussian.entropy(factor), inside])
 
@@ -140,15 +141,15 @@ def detr_tables(data: Path, out: Path) -> str:
 def paired_table(title: str, scores: dict[str, np.ndarray], image: np.ndarray) -> str:
     """From (seeds, detections, columns). Resamples images and seeds; later rows are differences."""
     images, first, rows = image.max() + 1, next(iter(scores.values())), []
-    weights = np.hstack(list(bootstrap.resamples(images, 2000)))
-    seeds = np.hstack(list(bootstrap.resamples(len(first), 2000, seed=1))) / len(first)
+    weights = np.hstack(list(resampling.resamples(images, 2000)))
+    seeds = np.hstack(list(resampling.resamples(len(first), 2000, seed=1))) / len(first)
     for name, values in scores.items():
         cells = []
         for column in np.moveaxis(values if values is first else values - first, -1, 0):
-            drawn = np.array([bootstrap.Mean(run, image, images)(weights) for run in column])
-            entry = bootstrap.interval(column.mean(), (drawn * seeds).sum(0))
+            drawn = np.array([resampling.Mean(run, image, images)(weights) for run in column])
+            entry = resampling.interval(column.mean(), (drawn * seeds).sum(0))
             real = values is not first and entry.low * entry.high > 0
-            cells.append(estimate(plain({**entry._asdict(), "significant": real})))
+            cells.append(estimate(to_builtins({**entry._asdict(), "significant": real})))
         rows.append([name + " (difference)" * (values is not first), *cells])
     return table([title, *HEADER], rows, markdown=True)
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 from eth80 import eth80_views, folds
 
-from probdet.data import Predictions
-from probdet.data.columns import groups
-from probdet.data.objects import object_index
 from probdet.evaluation.tables import table
 from probdet.multiview import Observer, PairModel
 from probdet.multiview.observer import PLANS, WEIGHTS
 from probdet.multiview.poses import adjacent
 from probdet.multiview.training import fit_pair_model
 from probdet.retrieval.features import DEFAULT_NETWORK
+from probdet.retrieval.objects import object_index
+from probdet.structures import Predictions
+from probdet.structures.columns import rows_by_group
 
 VIEWS, FOLDS, STARTS, FIXED_CANDIDATES = 6, 5, 10, 30
 
@@ -85,7 +85,8 @@ def main() -> None:
     for number in range(FOLDS):
         model, held = fit_pair_model(views[fold != number]), views[fold == number]
         subjects += [
-            (number, Subject(model, held[rows])) for rows in groups(object_index(held), 80 // FOLDS)
+            (number, Subject(model, held[rows]))
+            for rows in rows_by_group(object_index(held), 80 // FOLDS)
         ]
     print(f"one fit: {(time.perf_counter() - began) / FOLDS:.1f} s")
 

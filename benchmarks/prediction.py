@@ -20,15 +20,15 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultPredictor
 from timing import median_seconds
 
-from probdet.data import Metadata
-from probdet.data.coco_classes import COCO_CLASSES
 from probdet.data.images import list_images, read_image
-from probdet.engine.config_files import load_config
-from probdet.engine.weights import build_detector, read_weights
+from probdet.engine.config import load_config
 from probdet.inference.loading import Member
 from probdet.inference.predictor import Predictor
 from probdet.inference.preprocessing import network_input
 from probdet.modeling import GaussianDetector
+from probdet.modeling.weights.loading import build_detector, read_weights
+from probdet.structures import Metadata
+from probdet.structures.coco_classes import COCO_CLASSES
 
 STOCK = {"retinanet": "RetinaNet", "faster_rcnn": "GeneralizedRCNN"}
 Detect = Callable[[np.ndarray], np.ndarray]  # RGB pixels -> (N, 5): corners and score, best first

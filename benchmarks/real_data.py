@@ -18,7 +18,7 @@ from workload import make_workload
 
 import probdet
 from probdet.calibration.risk import risk_coverage
-from probdet.evaluation import further
+from probdet.evaluation import metrics as further
 
 SCORE_THRESHOLD = 0.7
 

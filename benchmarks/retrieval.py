@@ -17,17 +17,18 @@ from eth80 import cached, eth80_views, folds
 from timing import median_seconds
 from workload import make_workload
 
-from probdet.data import Predictions, align, read_ground_truth
-from probdet.data.objects import class_labels, object_index
+from probdet.data import align, read_ground_truth
 from probdet.errors import InputError
-from probdet.evaluation.matching import nearest_objects
-from probdet.evaluation.shift import auroc
+from probdet.evaluation.matching.partitions import nearest_objects
+from probdet.evaluation.metrics.shift import auroc
 from probdet.evaluation.tables import table
 from probdet.retrieval import Index
 from probdet.retrieval.features import DEFAULT_NETWORK
 from probdet.retrieval.loss import center_loss, triplet_center_loss
+from probdet.retrieval.objects import class_labels, object_index
 from probdet.retrieval.search import mean_average_precision
 from probdet.retrieval.training import audit_labels, fit_embedding
+from probdet.structures import Predictions
 
 SEEDS = 5
 METHODS: dict[str, dict[str, Any] | None] = {

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from probdet.data import Classes, GroundTruth, Images, Metadata, Predictions
-from probdet.data.boxes import area
-from probdet.data.columns import ranges
+from probdet.structures import Classes, GroundTruth, Images, Metadata, Predictions
+from probdet.structures.boxes import area
+from probdet.structures.columns import concatenated_ranges
 
 
 def make_workload(
@@ -40,7 +40,9 @@ def make_workload(
     gt = GroundTruth(image, label, box, area(box), rng.random(len(box)) < 0.012, table, names)
 
     total = images * detections
-    owner, slot = ranges(np.arange(images) * detections, np.minimum(2 * counts, detections))
+    owner, slot = concatenated_ranges(
+        np.arange(images) * detections, np.minimum(2 * counts, detections)
+    )
     source = rng.integers(counts[owner]) + (np.cumsum(counts) - counts)[owner]
     mean, predicted = boxes(total), labels(total)
     mean[slot] = box[source]

@@ -7,8 +7,8 @@ __version__ = "0.1.1"
 
 # Imported on first use, so that evaluation never pays for torch.
 _HOME = {
-    "GroundTruth": "data",
-    "Predictions": "data",
+    "GroundTruth": "structures",
+    "Predictions": "structures",
     "convert": "data",
     "read_ground_truth": "data",
     "read_predictions": "data",
@@ -19,7 +19,7 @@ _HOME = {
     "Calibration": "calibration",
     "Certificate": "calibration",
     "certify": "calibration",
-    "energy_score": "gaussian",
+    "energy_score": "distributions",
     "Predictor": "inference.predictor",
     "InputError": "errors",
 }

@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from probdet.data import Classes, GroundTruth, Images, Predictions
+from probdet.structures import Classes, GroundTruth, Images, Predictions
 
 
 def pycocotools_evaluation(gt_path, predictions_path, limit=100):

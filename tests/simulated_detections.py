@@ -3,7 +3,7 @@
 import numpy as np
 from workload import make_workload
 
-from probdet.data import Classes, GroundTruth, Images, Predictions
+from probdet.structures import Classes, GroundTruth, Images, Predictions
 
 
 def miscalibrated(seed, softmax=True):

@@ -11,10 +11,10 @@ import torch
 from conftest import DETECTORS
 
 import probdet
-from probdet.engine.checkpoint import Checkpoint
-from probdet.engine.config_files import load_config
-from probdet.gaussian import LOSSES
+from probdet.distributions import LOSSES
+from probdet.engine.config import load_config
 from probdet.inference.preprocessing import network_input
+from probdet.modeling.weights.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -17,9 +17,10 @@ from PIL import Image
 
 import probdet
 from probdet.cli import main
-from probdet.data import Classes, Images, Metadata, Predictions, coco
-from probdet.data.coco_classes import COCO_CLASSES
+from probdet.data.formats import coco
 from probdet.data.scenes import write_scenes
+from probdet.structures import Classes, Images, Metadata, Predictions
+from probdet.structures.coco_classes import COCO_CLASSES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,7 +8,7 @@ from conftest import DETECTORS
 from reference import assert_same_predictions
 
 import probdet
-from probdet.engine.checkpoint import Checkpoint
+from probdet.modeling.weights.checkpoint import Checkpoint
 
 V1 = Path(__file__).parent / "released/v1"
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from probdet.data import Images
-from probdet.engine.checkpoint import Checkpoint
-from probdet.engine.config import default_config
 from probdet.engine.datasets import load_datasets
+from probdet.modeling.config import default_config
+from probdet.modeling.weights.checkpoint import Checkpoint
+from probdet.structures import Images
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """From predictions to statements that hold. Works from files, without torch."""
 
-from probdet.calibration.certification import Certificate, certify
-from probdet.calibration.recalibration import Calibration
-from probdet.data.stored import Stored
+from probdet.calibration.certification.certificate import Certificate
+from probdet.calibration.certification.procedure import certify
+from probdet.calibration.recalibration.calibration import Calibration
+from probdet.data.fitted_transform import FittedTransform
 
-__all__ = ["Calibration", "Certificate", "Stored", "certify"]
+__all__ = ["Calibration", "Certificate", "FittedTransform", "certify"]

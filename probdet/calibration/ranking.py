@@ -5,9 +5,9 @@ Shapes: S steps, I images, B resamples.
 
 import numpy as np
 
-from probdet.data import Aligned
-from probdet.evaluation.bootstrap import count_matrix, running
-from probdet.evaluation.verdicts import verdicts
+from probdet.evaluation.bootstrap.resampling import count_matrix, running
+from probdet.evaluation.matching.greedy import match_greedily
+from probdet.structures import AlignedDetections
 
 COVERAGES = np.arange(1, 51) / 50
 
@@ -15,8 +15,8 @@ _RESAMPLED_STEPS = 4000
 
 
 class Ranking:
-    def __init__(self, found: Aligned, priority: np.ndarray) -> None:
-        self.counts, self.correct, _ = verdicts(found, priority)
+    def __init__(self, found: AlignedDetections, priority: np.ndarray) -> None:
+        self.counts, self.correct, _ = match_greedily(found, priority)
         rows = np.flatnonzero(self.counts)
         rows = rows[np.argsort(-priority[rows], kind="stable")]
         self._image, self._wrong = found.image[rows], ~self.correct[rows]

@@ -7,18 +7,13 @@ import numpy as np
 
 from probdet.calibration.certification.rule import priority
 from probdet.calibration.ranking import COVERAGES, Ranking
-from probdet.data import (
-    GroundTruth,
-    Predictions,
-    align,
-    read_ground_truth,
-    read_predictions,
-)
+from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError
-from probdet.evaluation import bootstrap
-from probdet.evaluation.report import plain
+from probdet.evaluation.bootstrap import resampling
+from probdet.evaluation.report import to_builtins
 from probdet.evaluation.tables import estimate, table
 from probdet.files import PathLike
+from probdet.structures import GroundTruth, Predictions
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,14 +64,14 @@ def risk_coverage(
 
     figures = {}
     for name, ranking in rankings.items():  # row 0 is the data as it is; the others are resamples
-        blocks = bootstrap.resamples(len(found.gt.images), resamples)
+        blocks = resampling.resamples(len(found.gt.images), resamples)
         drawn = (ranking.resampled(target_precision, weights) for weights in blocks)
         figures[name] = np.vstack([ranking.summary(target_precision), *drawn])
     if "hardness" in figures:
         figures["difference"] = figures["hardness"] - figures["score"]
     detections, orders = int(rankings["score"].counts.sum()), {}
     for name, values in figures.items():
-        area, kept, *risk = (bootstrap.interval(column[0], column[1:]) for column in values.T)
+        area, kept, *risk = (resampling.interval(column[0], column[1:]) for column in values.T)
         least = -1 if name == "difference" else 0
         kept = kept.within(least * detections, detections)
         area, *risk = (share.within(least, 1) for share in (area, *risk))
@@ -85,4 +80,4 @@ def risk_coverage(
             "kept": {key: round(count) for key, count in kept._asdict().items()},
             "risk": [share._asdict() for share in risk],
         }
-    return RiskReport(target_precision, detections, COVERAGES.tolist(), plain(orders))
+    return RiskReport(target_precision, detections, COVERAGES.tolist(), to_builtins(orders))

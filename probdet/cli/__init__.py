@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from probdet import __version__
+from probdet.cli.options import with_flags
 from probdet.cli.streams import guarded_streams
 from probdet.errors import InputError
 
@@ -69,14 +70,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0, 1 if some images were skipped, or 2 for bad input or a full disk."""
+    arguments: dict[str, object] = {}
     try:
         with guarded_streams():
             args = build_parser().parse_args(argv)
+            arguments = vars(args)
             return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
     except InputError as error:
-        message = str(error)
+        message = with_flags(str(error), arguments)
     except UnicodeError as error:
         message = f"A file is not valid Unicode text ({error}); save it as UTF-8."
     except OSError as error:

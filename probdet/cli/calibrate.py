@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 
 from probdet import file_kinds
 from probdet.cli import options
-from probdet.cli.actions import add_actions
+from probdet.cli.options import add_actions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,13 +46,13 @@ def _fit(args: Namespace) -> None:
 
 def _apply(args: Namespace) -> None:
     """Apply a calibration or a certificate to predictions of the same model."""
-    from probdet.calibration import Stored
+    from probdet.calibration import FittedTransform
     from probdet.data import read_predictions, write_predictions
     from probdet.data.io import prediction_format
 
     options.check_outputs(args, out=file_kinds.PREDICTIONS)
     prediction_format(args.out)
-    result = Stored.load(args.file).apply(read_predictions(args.predictions))
+    result = FittedTransform.load(args.file).apply(read_predictions(args.predictions))
     write_predictions(result, args.out)
     print(f"Wrote {len(result)} detections to {args.out}.")
 

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from probdet.engine import run as engine
-    from probdet.engine.config_files import load_config
+    from probdet.engine.config import load_config
     from probdet.evaluation import evaluate
     from probdet.evaluation.known_noise import sigma_rank_correlation
     from probdet.visualization.drawing import draw_all

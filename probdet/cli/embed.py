@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from probdet import file_kinds
 from probdet.cli import model_options, options
-from probdet.cli.actions import add_actions
+from probdet.cli.options import add_actions
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from probdet.data import Predictions
+    from probdet.structures import Predictions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -105,8 +105,8 @@ def _apply(args: Namespace) -> None:
 def _search(args: Namespace) -> None:
     """List the objects most like a given one."""
     from probdet.data import read_predictions
-    from probdet.data.objects import rows_of
     from probdet.retrieval import Index
+    from probdet.retrieval.objects import rows_of
 
     objects = read_predictions(args.objects)
     index = Index(objects)
@@ -136,7 +136,7 @@ def _audit(args: Namespace) -> None:
 def _novel(args: Namespace) -> None:
     """List the detections farthest from every known class."""
     from probdet.data import read_predictions
-    from probdet.data.objects import column
+    from probdet.retrieval.objects import column
 
     objects = read_predictions(args.objects)
     novelty = column(objects, "novelty", "run `probdet embed apply`")
@@ -146,7 +146,7 @@ def _novel(args: Namespace) -> None:
 def _show_highest(objects: "Predictions", name: str, values: "np.ndarray", limit: int) -> None:
     import numpy as np
 
-    from probdet.data.objects import object_index
+    from probdet.retrieval.objects import object_index
 
     rows = np.unique(object_index(objects), return_index=True)[1]
     rows = rows[np.argsort(-values[rows])][: min(limit, np.isfinite(values[rows]).sum())]

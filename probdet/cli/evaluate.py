@@ -33,7 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from probdet.evaluation import evaluate, further
+    from probdet.evaluation import evaluate
+    from probdet.evaluation import metrics as further
 
     options.check_outputs(args, json=file_kinds.REPORT, html=file_kinds.HTML_REPORT)
     metrics = further.chosen([name for word in args.metrics for name in word.split(",")])

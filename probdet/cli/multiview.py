@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 
 from probdet import file_kinds
 from probdet.cli import model_options, options
-from probdet.cli.actions import add_actions
+from probdet.cli.options import add_actions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,12 +52,12 @@ def _fit(args: Namespace) -> None:
 
 def _fuse(args: Namespace) -> None:
     """Give each object's class, and the next poses to see it from."""
-    from probdet.data.objects import rows_of
     from probdet.evaluation.tables import table
     from probdet.files import write_json
     from probdet.multiview import PairModel
     from probdet.multiview.observer import recognise
     from probdet.retrieval.extraction import with_features
+    from probdet.retrieval.objects import rows_of
 
     options.check_outputs(args, json=file_kinds.FUSED_VIEWS)
     model = PairModel.load(args.model)

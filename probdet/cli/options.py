@@ -1,12 +1,14 @@
 """Options for the files that commands read and write, spelled alike everywhere."""
 
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from probdet import files
 
 if TYPE_CHECKING:
-    from probdet.data import GroundTruth
+    from probdet.structures import GroundTruth
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
 PREDICTIONS_HELP = "Parquet, or a COCO result list"
@@ -114,6 +116,19 @@ def inputs(args: Namespace) -> list[str]:
     return paths
 
 
+def with_flags(text: str, arguments: Collection[str]) -> str:
+    """Rewrite the library's words for the command line: `class_map` becomes --class-map.
+
+    Args:
+        arguments: the names of the command's own arguments. Other names stay as they are.
+    """
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')}" if match[1] in arguments else match[0]
+
+    return re.sub(r"`(\w+)`", flag, text)
+
+
 def check_outputs(args: Namespace, **kinds: str) -> None:
     """Refuse outputs that would destroy a file. Each command calls this before it does any work.
 
@@ -122,3 +137,23 @@ def check_outputs(args: Namespace, **kinds: str) -> None:
     """
     outputs = [(getattr(args, name), kind) for name, kind in kinds.items() if getattr(args, name)]
     files.check_outputs(outputs, inputs(args))
+
+
+def add_actions(
+    parser: ArgumentParser, *actions: Callable[[Namespace], Any]
+) -> list[ArgumentParser]:
+    """A subcommand for each function, named after it. Its help shows the command's examples."""
+    group, parsers = parser.add_subparsers(required=True, metavar="ACTION"), []
+    lines = (parser.description or "").splitlines()
+    for action in actions:
+        name = action.__name__.strip("_")
+        examples = [line for line in lines if f"{parser.prog} {name} " in line]
+        subparser = group.add_parser(
+            name,
+            help=action.__doc__,
+            description="\n".join([action.__doc__ or "", "", "example:", *examples]),
+            formatter_class=parser.formatter_class,
+        )
+        subparser.set_defaults(action=action)
+        parsers.append(subparser)
+    return parsers

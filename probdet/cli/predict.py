@@ -16,7 +16,7 @@ from probdet.cli import model_options, options
 from probdet.cli.streams import guarded_streams
 
 if TYPE_CHECKING:
-    from probdet.data import Predictions
+    from probdet.structures import Predictions
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from probdet.data.open_images_splits import write_splits
+    from probdet.data.formats.open_images import write_splits
 
     check_outputs([(Path(args.out) / "manifest.json", file_kinds.OTHER)])
     gt = options.ground_truth(args)
@@ -27,6 +27,5 @@ def run(args: Namespace) -> None:
         manifest = write_splits(gt, args.out)
     for name, split in manifest["splits"].items():
         print(f"{args.out}/{name}/bbox.csv: {split['images']} images, {split['boxes']} boxes")
-    print(
-        f"{manifest['neither']['images']} images may hold one of COCO's classes, and are in neither."
-    )
+    doubtful = manifest["neither"]["images"]
+    print(f"{doubtful} images may hold one of COCO's classes, and are in neither.")

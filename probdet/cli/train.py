@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from probdet.engine import run as engine
-    from probdet.engine.config_files import load_config
+    from probdet.engine.config import load_config
     from probdet.engine.launch import launch
 
     if late := [word for word in args.overrides if word.startswith("--")]:

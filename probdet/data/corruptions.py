@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probdet.data.columns import Id
 from probdet.errors import InputError, check_choice
+from probdet.structures.columns import Id
 
 KINDS = (
     *("gaussian_noise", "shot_noise", "impulse_noise"),

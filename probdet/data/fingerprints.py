@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from probdet.data.columns import Columns
+from probdet.structures.columns import Columns
 
 _SIDE = 12  # cells along each side of a thumbnail
 _MAX_CELL_ERROR = 2  # grey levels by which lossy compression may move a cell

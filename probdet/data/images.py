@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from probdet.data.ground_truth import Images
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike
 from probdet.progress import progress
+from probdet.structures import Images
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # not EPS, which is a program
@@ -109,7 +109,7 @@ def _surroundings(source: Path) -> Iterator[list[Path]]:
         yield sorted({sub.resolve() for sub in (*root.glob("*/"), *root.glob("images/*/"))})
 
 
-def measured(images: Images, folder: Path, wanted: np.ndarray) -> Images:
+def with_measured_sizes(images: Images, folder: Path, wanted: np.ndarray) -> Images:
     """With unknown sizes filled in from the files, where the mask `wanted` is true."""
     width, height = images.width.copy(), images.height.copy()
     for row in progress(np.flatnonzero(wanted & (width * height == 0)), "Measuring", unit="image"):

@@ -1,5 +1,6 @@
 """Reading and writing by file extension."""
 
+import os
 import re
 from collections.abc import Iterable
 from importlib import import_module
@@ -7,19 +8,19 @@ from pathlib import Path
 from types import ModuleType
 
 from probdet import file_kinds
-from probdet.data import coco, voc
-from probdet.data.ground_truth import GroundTruth
-from probdet.data.predictions import Predictions
+from probdet.data.formats import coco, voc
 from probdet.errors import InputError, first_few
-from probdet.files import PathLike, atomic_path
+from probdet.files import PathLike, atomic_path, check_outputs
 from probdet.progress import progress
+from probdet.structures import GroundTruth, Predictions
+from probdet.structures.class_alignment import model_classes, with_classes
 
 _PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
 _BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
 _VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors and features are
 
 
-def existing(path: PathLike) -> Path:
+def existing_path(path: PathLike) -> Path:
     if not Path(path).exists():
         raise InputError(f"{path} does not exist; check the path.")
     return Path(path)
@@ -36,11 +37,11 @@ def read_ground_truth(
     """
     if isinstance(source, GroundTruth):
         return source
-    path = existing(source)
+    path = existing_path(source)
     if path.is_dir():
         path = _box_file(path) or path
     if path.suffix.lower() in (".csv", ".tsv"):
-        from probdet.data import open_images  # its CSV reader is slow to import
+        from probdet.data.formats import open_images  # its CSV reader is slow to import
 
         return open_images.read(path, **open_images_files)
     if path.is_dir() or path.suffix.lower() in (".txt", ".xml"):
@@ -59,14 +60,14 @@ def prediction_format(path: PathLike) -> ModuleType:
     suffix = Path(path).suffix.lower()
     if suffix not in _PREDICTION_FORMATS:
         raise InputError(f"{path}: a prediction file's name must end in .json or .parquet.")
-    return import_module(f"probdet.data.{_PREDICTION_FORMATS[suffix]}")
+    return import_module(f"probdet.data.formats.{_PREDICTION_FORMATS[suffix]}")
 
 
 def read_predictions(source: PathLike | Predictions) -> Predictions:
     """Read and check a COCO result list (.json) or a Parquet file."""
     if isinstance(source, Predictions):
         return source
-    return prediction_format(existing(source)).read(Path(source))
+    return prediction_format(existing_path(source)).read(Path(source))
 
 
 def write_predictions(predictions: Predictions | Iterable[Predictions], path: PathLike) -> None:
@@ -80,3 +81,18 @@ def write_predictions(predictions: Predictions | Iterable[Predictions], path: Pa
     writer = prediction_format(path)
     with atomic_path(path, file_kinds.PREDICTIONS) as temporary:
         writer.write(predictions, temporary)
+
+
+def convert(
+    source: PathLike | Predictions, out: PathLike, gt: PathLike | GroundTruth | None = None
+) -> Predictions:
+    """Write `source` in the format of `out`. `gt` names the classes of a file that does not."""
+    prediction_format(out)
+    files = [f for f in (source, gt) if isinstance(f, str | os.PathLike)]
+    check_outputs([(out, file_kinds.PREDICTIONS)], files)
+    predictions = read_predictions(source)
+    if gt is not None and predictions.metadata.classes is None:
+        gt = read_ground_truth(gt)
+        predictions = with_classes(predictions, model_classes(gt, predictions), gt.source)
+    write_predictions(predictions, out)
+    return predictions

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from probdet.data import coco
-from probdet.data.boxes import area, intersection
-from probdet.data.ground_truth import Classes, GroundTruth, Images
+from probdet.data.formats import coco
 from probdet.files import write_bytes
+from probdet.structures import Classes, GroundTruth, Images
+from probdet.structures.boxes import area, intersection
 
 SIDE = 128
 CLASSES = Classes((1, 2, 3), ("red", "green", "blue"))

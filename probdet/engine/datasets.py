@@ -10,11 +10,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from detectron2.utils import comm
 
-from probdet.data import Classes, GroundTruth, Images, read_ground_truth, scenes
-from probdet.data.boxes import area
+from probdet.data import read_ground_truth, scenes
 from probdet.data.images import image_folder
-from probdet.data.sources import Source
+from probdet.data.sources import ImageSource
 from probdet.errors import InputError
+from probdet.structures import Classes, GroundTruth, Images
+from probdet.structures.boxes import area
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Dataset:
     folder: Path
 
     @property
-    def source(self) -> Source:
-        return Source(self.gt.images, self.folder)
+    def source(self) -> ImageSource:
+        return ImageSource(self.gt.images, self.folder)
 
 
 def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:

@@ -7,11 +7,12 @@ from typing import Any
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from probdet.data import Classes, GroundTruth, Metadata, Predictions, write_predictions
+from probdet.data import write_predictions
 from probdet.engine.datasets import load_ground_truth
 from probdet.evaluation import Report, evaluate
 from probdet.files import PathLike
-from probdet.inference.outputs import gathered, to_predictions
+from probdet.inference.outputs import join_predictions, to_predictions
+from probdet.structures import Classes, GroundTruth, Metadata, Predictions
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,9 @@ class ProbabilisticEvaluator(DatasetEvaluator):
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         parts = [part for share in comm.gather(self.parts) for part in share]
-        return summary(report_on(self.gt, gathered(parts), self.output_dir)) if parts else {}
+        return (
+            summary(report_on(self.gt, join_predictions(parts), self.output_dir)) if parts else {}
+        )
 
 
 def report_on(gt: GroundTruth, predictions: Predictions, folder: PathLike | None) -> Report:

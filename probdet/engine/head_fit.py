@@ -10,19 +10,19 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
-from probdet.data import GroundTruth
-from probdet.data.boxes import share_inside
-from probdet.data.columns import groups
-from probdet.descent import Descent
+from probdet.distributions import LOSSES
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError
-from probdet.evaluation.matching import MIN_IOU, nearest_objects
-from probdet.evaluation.overlaps import best_overlaps
-from probdet.gaussian import LOSSES
+from probdet.evaluation.matching.partitions import MIN_IOU, nearest_objects
 from probdet.inference.predictor import Predictor
-from probdet.inference.streaming import own_share, prepared_images
+from probdet.inference.streaming import prepared_images, rows_of_this_process
 from probdet.modeling import GaussianDetector
 from probdet.modeling.candidates import Candidates, CodedBoxes, Rows
+from probdet.optimizer import CosineAdamW
+from probdet.structures import GroundTruth
+from probdet.structures.boxes import share_inside
+from probdet.structures.columns import rows_by_group
+from probdet.structures.overlaps import best_overlaps
 
 _MIN_STEPS = 200
 
@@ -46,8 +46,8 @@ def observe(
     """
     parts, skipped = [], 0
     for dataset in datasets:
-        gt, rows = dataset.gt, groups(dataset.gt.image, len(dataset.gt.images))
-        mine = own_share(len(rows))
+        gt, rows = dataset.gt, rows_by_group(dataset.gt.image, len(dataset.gt.images))
+        mine = rows_of_this_process(len(rows))
         images = prepared_images(predictor, dataset.source[mine])
         for index, image in zip(mine, images, strict=True):
             if image is None:
@@ -85,7 +85,9 @@ def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Itera
     coded, target = seen.coded.to(model.device), seen.target.to(model.device)
     steps = max(settings.EPOCHS * len(target) // settings.BATCH, _MIN_STEPS)
     head.standardise(coded.features, settings.DAMPING)
-    descent = Descent(head.parameters(), steps, settings.LR, settings.WEIGHT_DECAY, max_norm=10.0)
+    descent = CosineAdamW(
+        head.parameters(), steps, settings.LR, settings.WEIGHT_DECAY, max_norm=10.0
+    )
     torch.manual_seed(cfg.SEED)
     head.train()
     for step in range(steps):

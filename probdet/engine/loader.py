@@ -15,12 +15,12 @@ from detectron2.data.detection_utils import build_augmentation, filter_empty_ins
 from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 
-from probdet.data.boxes import area
-from probdet.data.columns import groups
 from probdet.data.images import read_image
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError
 from probdet.inference.preprocessing import to_tensor
+from probdet.structures.boxes import area
+from probdet.structures.columns import rows_by_group
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
         logger.warning("Dropped %d boxes of zero area from %s.", empty, gt.source)
         gt = gt[area(gt.box) > 0]
     images = gt.images
-    for index, rows in enumerate(groups(gt.image, len(images))):
+    for index, rows in enumerate(rows_by_group(gt.image, len(images))):
         if len(rows) or not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
             size = int(images.width[index]), int(images.height[index])
             path = dataset.folder / images.file_name[index]

@@ -8,18 +8,19 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from probdet.data import Classes, Metadata, align
+from probdet.data import align
 from probdet.data.fingerprints import Fingerprints
-from probdet.data.records import no_predictions
-from probdet.engine.checkpoint import Checkpoint, built_in_models, latest_checkpoint
-from probdet.engine.config import set_class_count
+from probdet.data.formats.records import empty_predictions
 from probdet.engine.datasets import Dataset, load_datasets
 from probdet.engine.resuming import check_changes
 from probdet.engine.training_images import record_training_images
-from probdet.engine.weight_files import hub_weights_in, read_weight_file
-from probdet.engine.weights import Weights, build_detector, read_weights, weights_of
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
+from probdet.modeling.config import set_class_count
+from probdet.modeling.weights.checkpoint import Checkpoint, built_in_models, latest_checkpoint
+from probdet.modeling.weights.files import hub_weights_in, read_weight_file
+from probdet.modeling.weights.loading import Weights, build_detector, read_weights, weights_of
+from probdet.structures import Classes, Metadata
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     if resumed and resumed.classes != classes:
         raise InputError(f"{cfg.OUTPUT_DIR} was trained on other classes than DATASETS.TRAIN has.")
     for dataset in (*datasets["CALIBRATION"], *datasets["TEST"]):
-        align(dataset.gt, no_predictions(Metadata(classes), "The model"))
+        align(dataset.gt, empty_predictions(Metadata(classes), "The model"))
 
     if resumed:
         cfg.SEED = resumed.cfg.SEED

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from probdet.engine.checkpoint import Checkpoint
 from probdet.errors import InputError
+from probdet.modeling.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
 
 from probdet.calibration import Calibration
-from probdet.data import Metadata, Predictions
 from probdet.engine import run_folder
-from probdet.engine.checkpoint import Checkpoint, fingerprint
 from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
@@ -28,6 +26,8 @@ from probdet.errors import InputError
 from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import predict_in_memory
+from probdet.modeling.weights.checkpoint import Checkpoint, fingerprint
+from probdet.structures import Metadata, Predictions
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
-from probdet.engine.checkpoint import latest_checkpoint
 from probdet.errors import InputError
 from probdet.files import PathLike, locked, write_text
+from probdet.modeling.weights.checkpoint import latest_checkpoint
 
 logger = logging.getLogger(__name__)
 

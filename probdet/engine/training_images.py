@@ -10,7 +10,7 @@ from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import read_image
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError, first_few
-from probdet.inference.streaming import own_share
+from probdet.inference.streaming import rows_of_this_process
 from probdet.progress import progress
 from probdet.threads import map_ahead
 
@@ -48,7 +48,7 @@ def record_training_images(
 def _fingerprint_all(datasets: Iterable[Dataset]) -> dict[Path, Fingerprints]:
     """Of every readable image. All processes share the work, and each gets the whole result."""
     paths = [dataset.folder / name for dataset in datasets for name in dataset.gt.images.file_name]
-    mine = [paths[row] for row in own_share(len(paths))]
+    mine = [paths[row] for row in rows_of_this_process(len(paths))]
     results = map_ahead(_fingerprint, mine)
     quiet = comm.get_rank() > 0 or not mine
     share = list(progress(results, "Fingerprinting", total=len(mine), unit="image", disable=quiet))

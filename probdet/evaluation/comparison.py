@@ -9,24 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probdet.data import (
-    Aligned,
-    GroundTruth,
-    Predictions,
-    align,
-    read_ground_truth,
-    read_predictions,
-)
-from probdet.data.fitted_images import fitted_images
+from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError
-from probdet.evaluation import bootstrap
+from probdet.evaluation.bootstrap import resampling
+from probdet.evaluation.bootstrap.statistics import ResampledReport
 from probdet.evaluation.evaluator import check_has_images, evaluate_aligned
-from probdet.evaluation.overlaps import first_of_each
-from probdet.evaluation.report import Report, plain
-from probdet.evaluation.resampled_report import ResampledReport
+from probdet.evaluation.report import Report, to_builtins
 from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
 from probdet.files import PathLike
 from probdet.progress import progress
+from probdet.structures import AlignedDetections, GroundTruth, Predictions
+from probdet.structures.fitted_images import fitted_images
+from probdet.structures.overlaps import first_of_each
 
 _ROUNDING = 1e-6  # figures this close, relatively, differ only by how their files were stored
 
@@ -160,12 +154,12 @@ def compare(
     for key in figures[first]:
         values = {name: own[key] for name, own in figures.items()}
         metrics[key] = _entries(values, SCALES[key], confidence, reports[first].images)
-    return Comparison(reports, plain(metrics), len(rows[first]), resamples, confidence)
+    return Comparison(reports, to_builtins(metrics), len(rows[first]), resamples, confidence)
 
 
 def _without_any_fitted(
-    aligned: dict[str, Aligned], sets: dict[str, Predictions]
-) -> dict[str, Aligned]:
+    aligned: dict[str, AlignedDetections], sets: dict[str, Predictions]
+) -> dict[str, AlignedDetections]:
     fitted = np.any([fitted_images(aligned[name].gt.images, sets[name]) for name in sets], 0)
     if not fitted.any():
         return aligned
@@ -204,7 +198,7 @@ def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]
 def _figures(report: Report, rows: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
     """For each metric, its value and then those in the resamples."""
     resampled = ResampledReport(report, rows)
-    once, drawn = np.ones((report.images, 1)), bootstrap.resamples(report.images, resamples, seed)
+    once, drawn = np.ones((report.images, 1)), resampling.resamples(report.images, resamples, seed)
     blocks = [resampled(weights) for weights in chain([once], drawn)]
     return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
 
@@ -214,8 +208,8 @@ def _entries(
 ) -> dict[str, dict[str, Any]]:
     """One metric of `Comparison.metrics`, from each set's value and resampled values."""
 
-    def interval(series: np.ndarray) -> bootstrap.Interval:
-        return bootstrap.interval(series[0], series[1:], confidence, images)
+    def interval(series: np.ndarray) -> resampling.Interval:
+        return resampling.interval(series[0], series[1:], confidence, images)
 
     entries: dict[str, dict[str, Any]] = {
         name: interval(own).within(scale.least, scale.most)._asdict()

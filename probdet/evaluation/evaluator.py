@@ -5,27 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from probdet.data import (
-    Aligned,
-    GroundTruth,
-    Predictions,
-    align,
-    read_ground_truth,
-    read_predictions,
-)
-from probdet.data.hierarchy import lacks_verified_labels
+from probdet.data import align, read_ground_truth, read_predictions
+from probdet.distributions.gaussian import GAUSSIAN_RADII
 from probdet.errors import InputError, check_choice
-from probdet.evaluation import further
-from probdet.evaluation.acceptance import acceptance
-from probdet.evaluation.challenge_ap import challenge_ap
-from probdet.evaluation.coco_ap import LIMIT, CocoEvaluation, is_crowded
+from probdet.evaluation import metrics as further
+from probdet.evaluation.metrics.acceptance import acceptance
+from probdet.evaluation.metrics.challenge_ap import challenge_ap
+from probdet.evaluation.metrics.coco_ap import LIMIT, CocoEvaluation, is_crowded
+from probdet.evaluation.metrics.scores import mean, score_matches
+from probdet.evaluation.metrics.shift import against_familiar
 from probdet.evaluation.protocols import PROTOCOLS
-from probdet.evaluation.report import Details, Report, plain
-from probdet.evaluation.scores import mean, score_matches
+from probdet.evaluation.report import Details, Report, to_builtins
 from probdet.evaluation.sections import caveats, probabilistic_sections
-from probdet.evaluation.shift import against_familiar
 from probdet.files import PathLike
-from probdet.gaussian import GAUSSIAN_RADII
+from probdet.structures import AlignedDetections, GroundTruth, Predictions
 
 
 def evaluate(
@@ -69,7 +62,7 @@ def check_has_images(gt: GroundTruth) -> None:
 
 
 def evaluate_aligned(
-    found: Aligned,
+    found: AlignedDetections,
     predictions: Predictions,
     *,
     score_threshold: float | None = None,
@@ -95,7 +88,7 @@ def evaluate_aligned(
     details = Details(found, kept, matches, scores, missed)
 
     ap, class_ap = coco.summary(), {"AP": coco.per_class()}
-    if found.gt.verified is not None:
+    if found.gt.rules.challenge_ap:
         class_ap["challenge_AP"] = values = challenge_ap(found)
         ap = {"challenge_AP": mean(values[~np.isnan(values)]), **ap}
     radii = predictions.metadata.radii
@@ -117,10 +110,10 @@ def evaluate_aligned(
         sections["further"]["certificate"] = acceptance(found, predictions)
     if in_distribution is not None:
         sections["further"]["shift"] = against_familiar(details, in_distribution.details)
-    return Report(**plain(sections), details=details)
+    return Report(**to_builtins(sections), details=details)
 
 
-def _notes_on_ap(detections: Aligned, limit: int) -> list[str]:
+def _notes_on_ap(detections: AlignedDetections, limit: int) -> list[str]:
     notes = []
     if is_crowded(detections.gt):
         consequence = (
@@ -132,7 +125,7 @@ def _notes_on_ap(detections: Aligned, limit: int) -> list[str]:
             f"An image has more than {LIMIT} objects of one class, {consequence} only the best "
             f"{LIMIT} of a class in an image."
         )
-    if lacks_verified_labels(detections.gt):
+    if detections.gt.rules.verified_labels_missing:
         notes.append(
             "challenge_AP is null, since no verified image-level labels of this release were "
             "found; give them with --labels. Without them a detection is scored only in images "

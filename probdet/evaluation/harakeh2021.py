@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from probdet.data import Aligned
-from probdet.evaluation.coco_ap import CocoEvaluation
-from probdet.evaluation.matching import (
+from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     FALSE_POSITIVE,
     LEFT_OUT,
@@ -14,11 +12,13 @@ from probdet.evaluation.matching import (
     TRUE_POSITIVE,
     Matches,
 )
-from probdet.evaluation.overlaps import first_of_each, overlapping
-from probdet.evaluation.scores import Scores, proper_class_scores
+from probdet.evaluation.metrics.coco_ap import CocoEvaluation
+from probdet.evaluation.metrics.scores import Scores, proper_class_scores
+from probdet.structures import AlignedDetections
+from probdet.structures.overlaps import first_of_each, overlapping
 
 
-def match(found: Aligned) -> tuple[Matches, np.ndarray]:
+def match(found: AlignedDetections) -> tuple[Matches, np.ndarray]:
     """A detection may have several rows, since its object changes with tau."""
     gt = found.gt  # crowd regions count as ordinary objects
     detection, obj, iou = overlapping(found.mean, found.image, gt.box, gt.image, MIN_IOU)
@@ -44,7 +44,7 @@ def match(found: Aligned) -> tuple[Matches, np.ndarray]:
     return Matches.concatenate([paired, false]), missed
 
 
-def confidence(found: Aligned) -> np.ndarray:
+def confidence(found: AlignedDetections) -> np.ndarray:
     """What the threshold applies to: the largest foreground probability."""
     return found.score if found.probs is None else found.probs[:, : len(found.gt.classes)].max(1)
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probdet.data import Aligned
-from probdet.evaluation import harakeh2021, matching
-from probdet.evaluation.coco_ap import LIMIT, CocoEvaluation, detection_limit
-from probdet.evaluation.matching import Matches
-from probdet.evaluation.scores import ClassScores, proper_class_scores
-from probdet.evaluation.verdicts import best_f1_threshold
+from probdet.evaluation import harakeh2021
+from probdet.evaluation.matching import partitions
+from probdet.evaluation.matching.greedy import best_f1_threshold
+from probdet.evaluation.matching.partitions import Matches
+from probdet.evaluation.metrics.coco_ap import LIMIT, CocoEvaluation, detection_limit
+from probdet.evaluation.metrics.scores import ClassScores, proper_class_scores
+from probdet.structures import AlignedDetections
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Protocol:
         jitter: added to the covariance's diagonal for the box scores, in square pixels.
     """
 
-    match: Callable[[Aligned], tuple[Matches, np.ndarray]] = matching.match
-    confidence: Callable[[Aligned], np.ndarray] = lambda found: found.score
-    threshold: Callable[[Aligned, CocoEvaluation], float | None] = lambda detections, coco: (
-        best_f1_threshold(detections)
+    match: Callable[[AlignedDetections], tuple[Matches, np.ndarray]] = partitions.match
+    confidence: Callable[[AlignedDetections], np.ndarray] = lambda found: found.score
+    threshold: Callable[[AlignedDetections, CocoEvaluation], float | None] = (
+        lambda detections, coco: best_f1_threshold(detections)
     )
     threshold_origin: str = "best F1"
-    detection_limit: Callable[[Aligned], int] = detection_limit
+    detection_limit: Callable[[AlignedDetections], int] = detection_limit
     class_scores: ClassScores = proper_class_scores
     jitter: float = 0.0
 

@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probdet.data import Aligned
-from probdet.evaluation.matching import LOCALIZATION_ERROR, Matches
-from probdet.evaluation.scores import Scores
+from probdet.evaluation.matching.partitions import (
+    DUPLICATE,
+    LOCALIZATION_ERROR,
+    PARTITIONS,
+    Matches,
+)
+from probdet.evaluation.metrics.scores import Scores, true_labels
 from probdet.files import PathLike, write_json
+from probdet.structures import AlignedDetections
 
 FORMAT_VERSION = 1
 
@@ -25,8 +30,8 @@ class Details(NamedTuple):
         missed: a mask over the objects of `kept.gt`.
     """
 
-    everything: Aligned
-    kept: Aligned
+    everything: AlignedDetections
+    kept: AlignedDetections
     matches: Matches
     scores: Scores
     missed: np.ndarray
@@ -76,11 +81,36 @@ class Report:
         return report_table(self.to_dict())
 
 
-def plain(value: Any) -> Any:
+def to_builtins(value: Any) -> Any:
     """The same nested value in built-in types, with None for NaN and infinity."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
-        return [plain(item) for item in value]
+        return [to_builtins(item) for item in value]
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+_NAMES = np.array([*PARTITIONS, "ignored", "left_out"], dtype=object)
+
+
+def detection_results(report: Report) -> dict[str, np.ndarray]:
+    """Columns for the kept detections, at IoU 0.5.
+
+    `row` is the detection's row in the predictions, and `detection` that in `details.kept`.
+    """
+    _, kept, matches, scores, _ = report.details
+    used = matches.partition[:, 0] < len(_NAMES) - 1
+    matches, label = matches[used], true_labels(kept, matches)[used]
+    partition = matches.partition[:, 0]
+    return {
+        "row": kept.row[matches.detection],
+        "detection": matches.detection,
+        "object": matches.object,
+        "partition": _NAMES[partition],
+        "wrong_class": (partition <= DUPLICATE) & (label != kept.label[matches.detection]),
+        "iou": matches.iou,
+        "energy_score": scores["reg_energy"][used],
+        "nll": scores["reg_nll"][used],
+        "entropy": scores["reg_entropy"][used],
+    }

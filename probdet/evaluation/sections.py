@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from probdet.data import Predictions
-from probdet.data.fitted_images import calibration_images
-from probdet.evaluation.calibration import (
+from probdet.evaluation.matching.partitions import IGNORED, PARTITIONS, TAUS
+from probdet.evaluation.metrics.calibration_errors import (
     marginal_calibration_errors,
     regression_calibration_errors,
 )
-from probdet.evaluation.matching import IGNORED, PARTITIONS, TAUS
+from probdet.evaluation.metrics.scores import CellMeans, matched_scores, mean, partition_scores
 from probdet.evaluation.report import Details
-from probdet.evaluation.scores import CellMeans, matched_scores, mean, partition_scores
+from probdet.structures import Predictions
+from probdet.structures.fitted_images import calibration_images
 
 
 def probabilistic_sections(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from detectron2.config import CfgNode
 
-from probdet.calibration import Calibration, Stored
-from probdet.data import Images, Metadata, Predictions
-from probdet.engine.checkpoint import Checkpoint
-from probdet.engine.config_files import override
-from probdet.engine.weights import build_detector, weights_of
+from probdet.calibration import Calibration, FittedTransform
 from probdet.modeling import GaussianDetector
+from probdet.modeling.config import override
+from probdet.modeling.weights.checkpoint import Checkpoint
+from probdet.modeling.weights.loading import build_detector, weights_of
+from probdet.structures import Images, Metadata, Predictions
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _union(tables: list[Images]) -> Images:
     return joined[np.array(list({key: row for row, key in enumerate(keys)}.values()), int)]
 
 
-def own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[Stored]:
+def own_calibration(checkpoint: Checkpoint, metadata: Metadata) -> list[FittedTransform]:
     """The one that the checkpoint holds, if it is for the way of running that `metadata` names."""
     if checkpoint.calibration is None:
         return []
@@ -74,8 +74,8 @@ class PrecisionMark(NamedTuple):
 
 
 def with_precision(
-    steps: Sequence[Stored], metadata: Metadata, precision: str
-) -> list[Stored | PrecisionMark]:
+    steps: Sequence[FittedTransform], metadata: Metadata, precision: str
+) -> list[FittedTransform | PrecisionMark]:
     """`steps`, with the precision marked after the calibrations that were fitted in float32.
 
     Those promise nothing, and so serve in any precision. A certificate holds only in its own.

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from detectron2.structures import Instances
 
-from probdet.data import Images, Metadata, Predictions
-from probdet.data.columns import Id
+from probdet.structures import Images, Metadata, Predictions
+from probdet.structures.columns import Id
 
 _STANDARD = ("pred_boxes", "scores", "pred_classes", "pred_probs", "pred_covariances")
 
@@ -34,7 +34,7 @@ def to_predictions(
     )
 
 
-def gathered(parts: list[Predictions]) -> Predictions:
+def join_predictions(parts: list[Predictions]) -> Predictions:
     """Predictions on different images as one."""
     metadata = Metadata.joined([part.metadata for part in parts])
     return Predictions.concatenate(parts).replace(metadata=metadata)

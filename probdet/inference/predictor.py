@@ -12,13 +12,10 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from probdet.calibration import Calibration, Certificate, Stored
-from probdet.data import Metadata, Predictions
-from probdet.data.columns import Id
+from probdet.calibration import Calibration, Certificate, FittedTransform
 from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import ImageLike, read_image
 from probdet.devices import PRECISIONS, usable_precision
-from probdet.engine.checkpoint import Checkpoint
 from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
 from probdet.inference.loading import Member, identity, load_member, own_calibration, with_precision
@@ -28,6 +25,9 @@ from probdet.inference.outputs import to_predictions
 from probdet.inference.preprocessing import network_input
 from probdet.inference.speed import optimise
 from probdet.modeling import Candidates, GaussianDetector
+from probdet.modeling.weights.checkpoint import Checkpoint
+from probdet.structures import Metadata, Predictions
+from probdet.structures.columns import Id
 
 
 class Prepared(NamedTuple):
@@ -49,7 +49,7 @@ class Predictor:
         merge: str = "nms",
         dropout_runs: int = 0,
         precision: str = "fp32",
-        steps: Sequence[Stored] = (),
+        steps: Sequence[FittedTransform] = (),
         training_images: Fingerprints | None = None,
     ) -> None:
         """Takes over the models, which can then no longer be trained.
@@ -115,7 +115,7 @@ class Predictor:
         model: GaussianDetector,
         cfg: CfgNode,
         metadata: Metadata,
-        steps: Sequence[Stored] = (),
+        steps: Sequence[FittedTransform] = (),
         training_images: Fingerprints | None = None,
     ) -> Self:
         """For a model that is still being trained: works on a copy."""

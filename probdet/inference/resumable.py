@@ -14,15 +14,16 @@ import torch
 from detectron2.utils import comm
 
 from probdet import file_kinds
-from probdet.data import Images, Metadata, read_predictions, write_predictions
+from probdet.data import read_predictions, write_predictions
 from probdet.data.corruptions import Corruption
 from probdet.data.io import prediction_format
-from probdet.data.sources import Source
+from probdet.data.sources import ImageSource
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike, check_outputs, locked, real_path, writing
-from probdet.inference.outputs import gathered
+from probdet.inference.outputs import join_predictions
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import nothing_read, predict_each
+from probdet.structures import Images, Metadata
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
 
 def predict_to_file(
     predictor: Predictor,
-    source: Source,
+    source: ImageSource,
     out: PathLike,
     corruption: Corruption | None = None,
     score_threshold: float | None = None,
@@ -78,7 +79,7 @@ def _reserved(out: PathLike) -> Iterator[None]:
 
 def _predict_blocks(
     predictor: Predictor,
-    source: Source,
+    source: ImageSource,
     out: PathLike,
     corruption: Corruption | None,
     score_threshold: float | None,
@@ -97,7 +98,7 @@ def _predict_blocks(
         results = predict_each(predictor, source[rows], corruption)
         for path in missing:
             if found := [part for part in islice(results, len(blocks[path])) if part is not None]:
-                joined = gathered(found)
+                joined = join_predictions(found)
                 write_predictions(joined[joined.score >= (score_threshold or 0)], path)
             else:
                 unreadable.add(path)
@@ -125,7 +126,7 @@ def _remove_blocks(folder: Path) -> None:
         folder.rmdir()
 
 
-def _digest(job: str, block: Source) -> str:
+def _digest(job: str, block: ImageSource) -> str:
     """Changes with the model or any image file, so that no stale block is ever reused."""
     files = [block.folder.absolute() / name for name in block.images.file_name]
     stamps = [(f, f.stat().st_size, f.stat().st_mtime_ns) if f.exists() else f for f in files]
@@ -133,7 +134,7 @@ def _digest(job: str, block: Source) -> str:
 
 
 def _assemble(
-    parts: dict[Path, int], source: Source, out: PathLike, corruption: Corruption | None
+    parts: dict[Path, int], source: ImageSource, out: PathLike, corruption: Corruption | None
 ) -> Outcome:
     """Join the blocks into `out`. `parts` gives the number of images that each should hold."""
     seen, incomplete, count = [], [], 0
@@ -160,7 +161,7 @@ def _assemble(
     return Outcome(len(images), count, len(source) - len(images))
 
 
-def _results_at_risk(out: PathLike, source: Source, read: Images) -> list[str]:
+def _results_at_risk(out: PathLike, source: ImageSource, read: Images) -> list[str]:
     """Return the names of the images that this run skipped, but an earlier `out` covers."""
     if len(read) == len(source) or not Path(out).is_file():
         return []

@@ -6,27 +6,27 @@ from collections.abc import Iterator
 import numpy as np
 from detectron2.utils import comm
 
-from probdet.data import Predictions
-from probdet.data.columns import Id
 from probdet.data.corruptions import Corruption
 from probdet.data.images import read_image
-from probdet.data.sources import Source
+from probdet.data.sources import ImageSource
 from probdet.errors import InputError
-from probdet.inference.outputs import gathered
+from probdet.inference.outputs import join_predictions
 from probdet.inference.predictor import Predictor, Prepared
 from probdet.progress import progress
+from probdet.structures import Predictions
+from probdet.structures.columns import Id
 from probdet.threads import WORKERS, map_ahead
 
 logger = logging.getLogger(__name__)
 
 
-def own_share(count: int) -> np.ndarray:
+def rows_of_this_process(count: int) -> np.ndarray:
     """This process's run of the rows."""
     return np.array_split(np.arange(count), comm.get_world_size())[comm.get_rank()]
 
 
 def prepared_images(
-    predictor: Predictor, source: Source, corruption: Corruption | None = None
+    predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Iterator[Prepared | None]:
     """Each image, decoded while the one before is in the network. None for an unreadable one."""
 
@@ -46,7 +46,7 @@ def prepared_images(
 
 
 def predict_each(
-    predictor: Predictor, source: Source, corruption: Corruption | None = None
+    predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Iterator[Predictions | None]:
     names = zip(source.images.id.tolist(), source.images.file_name, strict=True)
     for image, name in zip(prepared_images(predictor, source, corruption), names, strict=True):
@@ -54,16 +54,16 @@ def predict_each(
 
 
 def predict_in_memory(
-    predictor: Predictor, source: Source, corruption: Corruption | None = None
+    predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Predictions:
     """All processes share the images, and each gets the whole result in the source's order."""
-    results = predict_each(predictor, source[own_share(len(source))], corruption)
+    results = predict_each(predictor, source[rows_of_this_process(len(source))], corruption)
     mine = [found for found in results if found is not None]
     parts = [part for share in comm.all_gather(mine) for part in share]
     if not parts:
         raise nothing_read(source)
-    return gathered(parts)
+    return join_predictions(parts)
 
 
-def nothing_read(source: Source) -> InputError:
+def nothing_read(source: ImageSource) -> InputError:
     return InputError(f"None of the {len(source)} images in {source.folder} could be read.")

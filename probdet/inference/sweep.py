@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from probdet.data import GroundTruth
 from probdet.data.corruptions import Corruption
-from probdet.data.sources import Source
+from probdet.data.sources import ImageSource
 from probdet.evaluation import evaluate
 from probdet.evaluation.severity import Sweep
 from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
 from probdet.inference.resumable import predict_to_file
+from probdet.structures import GroundTruth
 
 
 def sweep(
@@ -27,7 +27,7 @@ def sweep(
     The clean images' score threshold holds for all, as it would for a deployed model.
     """
     corruptions = {0: None} | {level: Corruption(level, kind) for level in sorted(severities)}
-    source, reports, skipped = Source.of(gt, options.get("images")), {}, 0
+    source, reports, skipped = ImageSource.of(gt, options.get("images")), {}, 0
     for level, corruption in corruptions.items():
         path = Path(out) / f"severity_{level}.parquet"
         outcome = predict_to_file(predictor, source, path, corruption)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from probdet.gaussian import deltas_to_corners, scale_covariance
+from probdet.distributions.moments import deltas_to_corners, scale_covariance
 
 
 class Coder(Protocol):

@@ -14,8 +14,8 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from probdet.data.predictions import Activation
-from probdet.gaussian import LOSSES, covariance_of
+from probdet.distributions import LOSSES
+from probdet.distributions.gaussian import covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.caps import Cap
 from probdet.modeling.coders import Coder
@@ -30,6 +30,7 @@ from probdet.modeling.passes import (
     size_tensor,
 )
 from probdet.retrieval.loss import EmbeddingHead
+from probdet.structures.predictions import Activation
 
 Inputs = list[dict[str, Any]]  # Detectron2's: image, height, width and, in training, instances
 

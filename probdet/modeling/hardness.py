@@ -11,10 +11,10 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from probdet.data import Aligned, Classes, GroundTruth, Images
-from probdet.data.boxes import area
-from probdet.evaluation.verdicts import verdicts
+from probdet.evaluation.matching.greedy import match_greedily
 from probdet.modeling.candidates import Candidates
+from probdet.structures import AlignedDetections, Classes, GroundTruth, Images
+from probdet.structures.boxes import area
 
 
 class HardnessHead(nn.Module):
@@ -81,7 +81,7 @@ def is_correct(detections: list[Candidates], targets: list[Instances]) -> Tensor
         images=Images.of(image_ids.tolist(), [""] * len(targets)),
         classes=Classes(tuple(class_ids), tuple(map(str, class_ids))),
     )
-    aligned = Aligned(
+    aligned = AlignedDetections(
         row=np.arange(len(label)),
         image=image_ids.repeat([len(image) for image in detections]),
         label=label,
@@ -91,7 +91,7 @@ def is_correct(detections: list[Candidates], targets: list[Instances]) -> Tensor
         probs=None,
         gt=gt,
     )
-    return torch.from_numpy(verdicts(aligned, aligned.score).correct).to(device)
+    return torch.from_numpy(match_greedily(aligned, aligned.score).correct).to(device)
 
 
 def _joined(parts: Iterable[Tensor]) -> np.ndarray:

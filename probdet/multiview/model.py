@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from probdet.data.stored import Stored
-from probdet.gaussian.arrays import Array, namespace
+from probdet.data.fitted_transform import FittedTransform
+from probdet.distributions.arrays import Array, namespace
 from probdet.multiview.poses import adjacent, move_features, relative_pose
 from probdet.retrieval.embedding import normalised
 
@@ -55,7 +55,9 @@ def quality_inputs(alone: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.
     return product.reshape(*product.shape[:-2], uncertainty.shape[-1] * move.shape[-1])
 
 
-class PairModel(Stored, frozen=True, kw_only=True, dict=True, tag="probdet multiview model"):
+class PairModel(
+    FittedTransform, frozen=True, kw_only=True, dict=True, tag="probdet multiview model"
+):
     """Classifies pairs of views, and predicts how telling a pair will be.
 
     `fit_pair_model` in `probdet.multiview.training` makes one, and an `Observer` uses it.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from probdet.data import Predictions
-from probdet.data.columns import groups
-from probdet.data.objects import column, features_of, object_index, poses_of
 from probdet.errors import InputError, check_choice
 from probdet.multiview.model import PairModel
 from probdet.multiview.poses import adjacent, directions
 from probdet.multiview.quality import best_path, fuse, gains
+from probdet.retrieval.objects import column, features_of, object_index, poses_of
+from probdet.structures import Predictions
+from probdet.structures.columns import rows_by_group
 
 WEIGHTS = ("equal", "lambda", "predicted")
 PLANS = ("predicted", "lambda")
@@ -154,7 +154,7 @@ def recognise(
     """
     ids, index = column(views, "object_id", "give a CSV of views"), object_index(views)
     features, poses, results = features_of(views), poses_of(views), []
-    for rows in groups(index, index.max(initial=-1) + 1):
+    for rows in rows_by_group(index, index.max(initial=-1) + 1):
         observer = Observer(model, weights, plan)
         for row in rows:
             observer.add(features[row], poses[row])

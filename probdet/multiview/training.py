@@ -6,12 +6,12 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from probdet.data import Predictions
-from probdet.data.objects import Views, class_labels, features_of, object_index, poses_of
-from probdet.descent import Descent
 from probdet.multiview import poses
 from probdet.multiview.model import PairModel, log_probs, pair_logits, quality_inputs
+from probdet.optimizer import CosineAdamW
 from probdet.retrieval.embedding import normalised
+from probdet.retrieval.objects import Views, class_labels, features_of, object_index, poses_of
+from probdet.structures import Predictions
 
 _REDUCED, _HIDDEN = 64, 64
 _STEPS, _BATCH, _RATE, _DECAY, _DROPOUT = 300, 256, 5e-3, 0.1, 0.3
@@ -101,7 +101,7 @@ def _fit_network(
     initial = {name: np.zeros(shape) for name, shape in shapes.items()}
     initial["hidden"] = rng.normal(0, inputs**-0.5, (inputs, _HIDDEN))
     weights = {name: torch.tensor(values, requires_grad=True) for name, values in initial.items()}
-    optimizer, sampler = Descent(weights.values(), _STEPS, _RATE, _DECAY), Views(index)
+    optimizer, sampler = CosineAdamW(weights.values(), _STEPS, _RATE, _DECAY), Views(index)
     for _ in range(_STEPS):
         a = rng.integers(len(index), size=_BATCH)
         b = sampler.draw(index[a], rng)

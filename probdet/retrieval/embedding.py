@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from probdet.data import Metadata, Predictions
-from probdet.data.columns import positions
-from probdet.data.objects import features_of, object_index
-from probdet.data.stored import Stored
+from probdet.data.fitted_transform import FittedTransform
+from probdet.retrieval.objects import features_of, object_index
 from probdet.retrieval.search import unit
+from probdet.structures import Metadata, Predictions
+from probdet.structures.columns import positions
 
 
 def pooled(features: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def normalised(features: np.ndarray) -> np.ndarray:
     return unit(features - features.mean(-1, keepdims=True)) * np.float32(features.shape[-1] ** 0.5)
 
 
-class Embedding(Stored, frozen=True, kw_only=True, tag="probdet embedding"):
+class Embedding(FittedTransform, frozen=True, kw_only=True, tag="probdet embedding"):
     """A linear map from features to a space in which each class gathers around a centre.
 
     `fit_embedding` in `probdet.retrieval.training` makes one.

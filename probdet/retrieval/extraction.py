@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from probdet.data import Predictions, read_ground_truth, read_predictions
-from probdet.data.io import existing
-from probdet.data.objects import labelled_objects, read_views
-from probdet.data.records import holds_predictions
+from probdet.data import read_ground_truth, read_predictions
+from probdet.data.formats.records import holds_predictions
+from probdet.data.io import existing_path
 from probdet.data.sources import locate_predictions
 from probdet.errors import InputError
 from probdet.files import PathLike, first_text
 from probdet.retrieval.embedding import Embedding
+from probdet.retrieval.objects import labelled_objects, read_views
+from probdet.structures import Predictions
 
 
 def with_features(
@@ -35,11 +36,14 @@ def with_features(
     Returns:
         The N boxes with an (N, C) `feature` column.
     """
-    objects = _read_boxes(existing(source), images)
+    objects = _read_boxes(existing_path(source), images)
     objects = objects[objects.score >= score_threshold]
     if "feature" in objects.extras and network in (None, objects.metadata.applied.get("features")):
         return objects
-    from probdet.retrieval.features import DEFAULT_NETWORK, Extractor  # only now is torch needed
+    from probdet.retrieval.features import (
+        DEFAULT_NETWORK,  # only now is torch needed
+        Extractor,  # only now is torch needed
+    )
 
     located = locate_predictions(objects, read_ground_truth(gt) if gt else None, images)
     return Extractor(network or DEFAULT_NETWORK, device).add_to(*located)

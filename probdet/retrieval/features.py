@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from probdet.data import Predictions
-from probdet.data.columns import groups
 from probdet.data.images import ImageLike, read_image
-from probdet.data.sources import Source
+from probdet.data.sources import ImageSource
 from probdet.devices import choose_device
 from probdet.errors import InputError
 from probdet.progress import progress
 from probdet.retrieval.networks import load_network
+from probdet.structures import Predictions
+from probdet.structures.columns import rows_by_group
 from probdet.threads import map_ahead
 
 DEFAULT_NETWORK = "facebook/dinov2-small"
@@ -53,7 +53,7 @@ class Extractor:
         """
         return self._features(_crops(read_image(image), boxes, self._network.side))
 
-    def add_to(self, objects: Predictions, source: Source, image: np.ndarray) -> Predictions:
+    def add_to(self, objects: Predictions, source: ImageSource, image: np.ndarray) -> Predictions:
         """Describe boxes in many images.
 
         Args:
@@ -66,7 +66,7 @@ class Extractor:
         """
         if not len(objects):
             raise InputError(f"{objects.source} has no boxes to describe.")
-        rows_by_image = zip(source.images.file_name, groups(image, len(source)), strict=True)
+        rows_by_image = zip(source.images.file_name, rows_by_group(image, len(source)), strict=True)
         jobs = [(source.folder / name, rows) for name, rows in rows_by_image if len(rows)]
 
         def read_crops(job: tuple[Path, np.ndarray]) -> list[np.ndarray]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from probdet.data import Predictions
-from probdet.data.columns import dense_codes
-from probdet.data.objects import features_of, object_index
 from probdet.errors import InputError
+from probdet.retrieval.objects import features_of, object_index
+from probdet.structures import Predictions
+from probdet.structures.columns import dense_codes
 
 _QUERIES_PER_BLOCK = 256
 

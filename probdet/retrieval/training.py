@@ -5,15 +5,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from probdet.data import Predictions
-from probdet.data.columns import dense_codes, groups
-from probdet.data.objects import Views, class_labels, features_of, object_index
-from probdet.descent import Descent
 from probdet.errors import InputError
+from probdet.optimizer import CosineAdamW
 from probdet.progress import progress
 from probdet.retrieval.embedding import Embedding, normalised, pooled
 from probdet.retrieval.loss import CenterLoss, EmbeddingHead, center_loss, triplet_center_loss
+from probdet.retrieval.objects import Views, class_labels, features_of, object_index
 from probdet.retrieval.search import mean_average_precision
+from probdet.structures import Predictions
+from probdet.structures.columns import dense_codes, rows_by_group
 from probdet.threads import map_ahead
 
 WEIGHT, MARGIN, DIMENSIONS = 0.1, 100.0, 128
@@ -102,7 +102,7 @@ def _fit(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         head = EmbeddingHead(features.shape[1], dimensions, len(names))
-    optimizer = Descent(head.parameters(), steps, _RATE, _DECAY)
+    optimizer = CosineAdamW(head.parameters(), steps, _RATE, _DECAY)
     draw = partial(_batch, features, Views(index), label, examples // steps)
     batches = map_ahead(draw, np.random.default_rng(seed).spawn(steps))
     for inputs, labels in progress(batches, "Fitting", total=steps, unit="step"):
@@ -110,7 +110,7 @@ def _fit(
     # For distances, a class's mean is a better centre than the loss's, which only has to separate.
     with torch.no_grad():
         embedded = head(torch.from_numpy(normalised(pooled(features, index)))).numpy()
-    centers = [embedded[rows].mean(0).tolist() for rows in groups(label, len(names))]
+    centers = [embedded[rows].mean(0).tolist() for rows in rows_by_group(label, len(names))]
     return Embedding(
         model=objects.metadata.applied.get("features", ""),
         classes=names,

@@ -12,13 +12,14 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from probdet import file_kinds
-from probdet.data import GroundTruth, Predictions, read_predictions
-from probdet.data.columns import groups
+from probdet.data import read_predictions
 from probdet.data.images import ImageLike, read_image
 from probdet.data.sources import locate_predictions
 from probdet.errors import InputError
 from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.progress import progress
+from probdet.structures import GroundTruth, Predictions
+from probdet.structures.columns import rows_by_group
 from probdet.threads import map_ahead
 from probdet.visualization.regions import COLOURS, corner_ellipses, shown_region
 
@@ -105,7 +106,7 @@ def draw_all(
     """Write a JPEG for each image. Returns the numbers written and skipped."""
     predictions, source, image = locate_predictions(read_predictions(predictions), gt, images)
     shown = predictions.score >= score_threshold
-    predictions, rows = predictions[shown], groups(image[shown], len(source))[:limit]
+    predictions, rows = predictions[shown], rows_by_group(image[shown], len(source))[:limit]
     names = source.images.file_name[: len(rows)]
     paths = [Path(out) / f"{stem}{file_kinds.DRAWING_SUFFIX}" for stem in _stems(names)]
     originals = (source.folder / name for name in source.images.file_name)

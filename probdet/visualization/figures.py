@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from probdet import file_kinds, gaussian
+from probdet import distributions, file_kinds
+from probdet.distributions import gaussian
 from probdet.errors import InputError
 from probdet.evaluation import Report
-from probdet.evaluation.calibration import equal_mass_bins
-from probdet.evaluation.findings import findings
-from probdet.evaluation.matching import PARTITIONS
-from probdet.evaluation.scores import residuals
+from probdet.evaluation.matching.partitions import PARTITIONS
+from probdet.evaluation.metrics.calibration_errors import equal_mass_bins
+from probdet.evaluation.metrics.scores import residuals
+from probdet.evaluation.report import detection_results
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS
 from probdet.files import PathLike, write_bytes
@@ -65,7 +66,7 @@ def class_reliability(reports: Reports) -> Figure:
     """Whether kept detections are right as often as their scores say."""
     figure, axes = new_plot("Class reliability", "score (probability)", "share that is correct")
     for report, style in _each(reports):
-        found = findings(report)
+        found = detection_results(report)
         score = report.details.kept.score[found["detection"]]
         correct = (found["partition"] == "true_positive") & ~found["wrong_class"]
         if len(counted := score[found["partition"] != "ignored"]):
@@ -89,7 +90,7 @@ def box_reliability(reports: Reports) -> Figure:
         if report.regions_calibrated:
             held = distance.searchsorted(report.region_radii, "right") / len(distance)
             stars = relabelled(style, "calibrated radii", marker="*", markersize=12)
-            axes.plot(gaussian.REGION_LEVELS, held, linestyle="", **stars)
+            axes.plot(distributions.REGION_LEVELS, held, linestyle="", **stars)
     return finished(figure, axes, (0, 1))
 
 
@@ -98,7 +99,7 @@ def entropy_by_partition(reports: Reports) -> Figure:
     figure, axes = new_plot("Entropy by partition", "", "box entropy (nats)")
     styled = list(_each(reports))
     for index, (report, style) in enumerate(styled):
-        found = findings(report)
+        found = detection_results(report)
         for place, name in enumerate(PARTITIONS):
             values = found["entropy"][(found["partition"] == name) & np.isfinite(found["entropy"])]
             if len(values):
@@ -118,7 +119,7 @@ def entropy_against_iou(reports: Reports) -> Figure:
         "Entropy against IoU", "IoU with the nearest object", "box entropy (nats)"
     )
     for report, style in _each(reports):
-        found = findings(report)
+        found = detection_results(report)
         rows = found["object"] >= 0
         if bins := _binned(found["iou"][rows], found["entropy"][rows]):
             x = [np.median(iou) for iou, _ in bins]
@@ -194,7 +195,7 @@ def loss_penalties() -> Figure:
 
 
 _PENALTIES = {
-    "energy score": lambda r, factor: gaussian.LOSSES["energy"](r, factor, 0 * r),
+    "energy score": lambda r, factor: distributions.LOSSES["energy"](r, factor, 0 * r),
     "NLL": gaussian.negative_log_likelihood,
     # Without the training loss's divisor, which only scales the gradient.
     "moment matching": lambda r, s: ((s**2 - r[:, :, None] * r[:, None]) ** 2).sum((1, 2)),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probdet.data import Metadata
+from probdet.structures import Metadata
 
 _POINTS = 24
 

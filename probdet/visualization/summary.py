@@ -6,8 +6,7 @@ import numpy as np
 
 from probdet.evaluation import Report
 from probdet.evaluation.comparison import Comparison
-from probdet.evaluation.findings import findings
-from probdet.evaluation.report import Section
+from probdet.evaluation.report import Section, detection_results
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS, number
 
@@ -40,7 +39,7 @@ def of_report(report: Report) -> Iterator[str]:
 
 
 def _on_scores(report: Report) -> Iterator[str]:
-    found = findings(report)
+    found = detection_results(report)
     if (counted := found["partition"] != "ignored").any():
         stated = report.details.kept.score[found["detection"][counted]].mean()
         right = np.mean(((found["partition"] == "true_positive") & ~found["wrong_class"])[counted])

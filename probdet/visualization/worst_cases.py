@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from probdet.data import Metadata, Predictions
 from probdet.data.images import read_image
 from probdet.errors import InputError
 from probdet.evaluation import Report
-from probdet.evaluation.findings import findings
+from probdet.evaluation.report import detection_results
+from probdet.structures import Metadata, Predictions
 from probdet.visualization.drawing import draw
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _SIDE = 300
 
 def worst_cases(report: Report, folder: Path) -> dict[str, list[tuple[Image.Image, str]]]:
     """For each kind of mistake, crops with their captions."""
-    found, kept = findings(report), report.details.kept
+    found, kept = detection_results(report), report.details.kept
     score = kept.score[found["detection"]]
     kinds = {
         "Boxes that were surest and farthest off (highest NLL)": found["nll"],

@@ -7,13 +7,13 @@ import numpy as np
 
 from probdet.calibration.certification.intervals import Intervals
 from probdet.calibration.certification.rule import Order, Rule, priority, rank_in_image
-from probdet.data import Metadata, Predictions
-from probdet.data.columns import Id, dense_codes, id_array, positions
-from probdet.data.stored import Stored
+from probdet.data.fitted_transform import FittedTransform
 from probdet.errors import InputError
+from probdet.structures import Metadata, Predictions
+from probdet.structures.columns import Id, dense_codes, id_array, positions
 
 
-class Certificate(Stored, frozen=True, kw_only=True, tag="probdet certificate"):
+class Certificate(FittedTransform, frozen=True, kw_only=True, tag="probdet certificate"):
     """What `certify` returns. `print` gives its guarantee in words.
 
     Attributes:

@@ -11,7 +11,7 @@ import numpy as np
 
 from probdet.calibration.certification import learn_then_test
 from probdet.calibration.certification.units import Units
-from probdet.data import Predictions
+from probdet.structures import Predictions
 
 Scale = Literal["sigma", "size"]
 

@@ -17,7 +17,7 @@ import numpy as np
 from probdet.calibration.certification import learn_then_test
 from probdet.calibration.certification.rule import Rule
 from probdet.calibration.certification.units import DESIGN_SHARE, Units
-from probdet.data.columns import Columns
+from probdet.structures.columns import Columns
 
 _THRESHOLDS = 100
 _CAP_RATIO = 1.25

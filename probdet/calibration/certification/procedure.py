@@ -11,21 +11,15 @@ from probdet.calibration.certification.precision import CertifiedRule, Outcomes
 from probdet.calibration.certification.rule import Order, priority, rank_in_image
 from probdet.calibration.certification.statement import how_many_more, in_words, refusal
 from probdet.calibration.certification.units import Units
-from probdet.data import (
-    Aligned,
-    GroundTruth,
-    Predictions,
-    align,
-    read_ground_truth,
-    read_predictions,
-)
-from probdet.data.class_alignment import model_classes
-from probdet.data.columns import positions
-from probdet.data.fitted_images import calibration_images, refuse_fitted
+from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError
-from probdet.evaluation.matching import on_objects
-from probdet.evaluation.verdicts import verdicts
+from probdet.evaluation.matching.greedy import match_greedily
+from probdet.evaluation.matching.partitions import matches_on_objects
 from probdet.files import PathLike
+from probdet.structures import AlignedDetections, GroundTruth, Predictions
+from probdet.structures.class_alignment import model_classes
+from probdet.structures.columns import positions
+from probdet.structures.fitted_images import calibration_images, refuse_fitted
 
 _FEWEST_UNITS = 10
 
@@ -83,7 +77,7 @@ def certify(
     # Class vectors play no part here, and are slow to slice.
     predictions = predictions.replace(probs=None)
     priorities = priority(predictions, order)[detections.row]
-    detections = detections.replace(score=priorities, probs=None, covariance=None)
+    detections = detections.replace(score=priorities, probs=None)
 
     category_ids = _classes_to_test(detections, predictions, units)
     if not len(category_ids):
@@ -99,7 +93,7 @@ def certify(
     )
 
     accepted = detections[rule.accepts(detections.score, ranks)]
-    matches = on_objects(accepted)
+    matches = matches_on_objects(accepted)
     intervals = Intervals.certify(
         predictions[accepted.row[matches.detection]],
         accepted.gt.box[matches.object],
@@ -146,19 +140,23 @@ def _check_arguments(
         raise InputError("max_accepted (--max-accepted) must be at least 1.")
 
 
-def _classes_to_test(detections: Aligned, predictions: Predictions, units: Units) -> np.ndarray:
+def _classes_to_test(
+    detections: AlignedDetections, predictions: Predictions, units: Units
+) -> np.ndarray:
     """Return the model's category ids that have a correct detection in the design set.
 
     The test set must have no say: among many rare classes, keeping those that happened to be
     correct there would pass a precision that new images do not reach.
     """
     design = detections[units.is_design_image[detections.image]]
-    return np.unique(predictions.category_id[design.row[verdicts(design, design.score).correct]])
+    return np.unique(
+        predictions.category_id[design.row[match_greedily(design, design.score).correct]]
+    )
 
 
-def _outcomes(detections: Aligned, ranks: np.ndarray, units: Units) -> Outcomes:
+def _outcomes(detections: AlignedDetections, ranks: np.ndarray, units: Units) -> Outcomes:
     # Matching in the order of acceptance gives each detection one verdict under every rule.
-    not_ignored, correct, _ = verdicts(detections, -ranks.astype(float))
+    not_ignored, correct, _ = match_greedily(detections, -ranks.astype(float))
     return Outcomes(units.of_image[detections.image], detections.score, ranks, correct)[not_ignored]
 
 

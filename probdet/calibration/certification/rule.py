@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from probdet.data import Predictions
+from probdet.structures import Predictions
 
 Order = Literal["score", "hardness"]
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from probdet.data import Images
-from probdet.data.columns import dense_codes
 from probdet.errors import InputError
+from probdet.structures import Images
+from probdet.structures.columns import dense_codes
 
 DESIGN_SHARE = 0.25
 

@@ -11,8 +11,8 @@ import numpy as np
 from probdet.calibration.certification.certificate import Certificate
 from probdet.calibration.certification.intervals import Scale, edge_scales
 from probdet.calibration.certification.rule import priority, rank_in_image
-from probdet.data import Predictions
-from probdet.data.columns import Id, dense_codes
+from probdet.structures import Predictions
+from probdet.structures.columns import Id, dense_codes
 
 
 class ConformalIntervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

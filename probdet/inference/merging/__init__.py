@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from probdet.inference.merging import bayes_od
-from probdet.modeling import Candidates
+from probdet.modeling.candidates import Candidates
 
 Merge = Callable[[Candidates, Tensor], Candidates]  # the candidates, and the rows that NMS keeps
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probdet.data import Predictions
-from probdet.data.boxes import iou
+from probdet.structures import Predictions
+from probdet.structures.boxes import iou
 
 CLUSTER_IOU = 0.5
 

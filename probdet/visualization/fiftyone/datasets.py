@@ -9,12 +9,13 @@ import fiftyone as fo
 import numpy as np
 
 import probdet
-from probdet.data import GroundTruth, Predictions, read_ground_truth, read_predictions
-from probdet.data.columns import positions
-from probdet.data.sources import Source, locate_predictions
+from probdet.data import read_ground_truth, read_predictions
+from probdet.data.sources import ImageSource, locate_predictions
 from probdet.errors import InputError
 from probdet.evaluation import Report
 from probdet.files import PathLike
+from probdet.structures import GroundTruth, Predictions
+from probdet.structures.columns import positions
 from probdet.visualization.fiftyone.documents import relative_boxes, sizes_of, write_labels
 from probdet.visualization.fiftyone.fields import write_predictions
 from probdet.visualization.regions import COLOURS
@@ -72,7 +73,7 @@ def load(
 
 
 def _digest(
-    predictions: Predictions, source: Source, report: Report | None, threshold: float | None
+    predictions: Predictions, source: ImageSource, report: Report | None, threshold: float | None
 ) -> str:
     p = predictions
     columns = [p.image_id, p.category_id, p.score, p.mean, p.covariance, p.probs]
@@ -90,7 +91,7 @@ def _digest(
     return digest.hexdigest()
 
 
-def _add_samples(dataset: fo.Dataset, source: Source) -> None:
+def _add_samples(dataset: fo.Dataset, source: ImageSource) -> None:
     rows = zip(*source.images.to_lists().values(), strict=True)
     samples = [
         fo.Sample(
@@ -104,12 +105,16 @@ def _add_samples(dataset: fo.Dataset, source: Source) -> None:
     dataset.add_samples(samples, progress=False)
 
 
-def _add_ground_truth(dataset: fo.Dataset, source: Source, report: Report) -> None:
+def _add_ground_truth(dataset: fo.Dataset, source: ImageSource, report: Report) -> None:
     """As it was evaluated: on Open Images, that may be in COCO's classes."""
     gt = report.details.kept.gt
     image = positions(gt.images.id, source.images.id)[gt.image]
     # Open Images' boxes are in pixels only where there are detections.
-    sizes = sizes_of(source.images, image) if gt.verified is None else sizes_of(gt.images, gt.image)
+    sizes = (
+        sizes_of(source.images, image)
+        if gt.rules.gives_image_sizes
+        else sizes_of(gt.images, gt.image)
+    )
     columns = {
         "label": np.array(gt.classes.names, object)[gt.label],
         "bounding_box": relative_boxes(gt.box, sizes),

@@ -9,11 +9,11 @@ import fiftyone as fo
 import numpy as np
 from pymongo.errors import PyMongoError
 
-from probdet.data import Images
-from probdet.data.boxes import to_xywh
-from probdet.data.columns import groups
 from probdet.errors import InputError
 from probdet.progress import progress
+from probdet.structures import Images
+from probdet.structures.boxes import to_xywh
+from probdet.structures.columns import rows_by_group
 
 Columns = dict[str, np.ndarray]
 
@@ -42,7 +42,7 @@ def write_labels(
     columns: Columns,
 ) -> None:
     """Fill a new `Detections` or `Polylines` field. Scalar columns become filterable."""
-    container, rows = kind.__name__.lower(), groups(image, len(sample_ids))
+    container, rows = kind.__name__.lower(), rows_by_group(image, len(sample_ids))
     if len(image):
         first = next(_documents(kind.__name__[:-1], {k: v[:1] for k, v in columns.items()}))
         if len(bson.encode(first)) * max(map(len, rows)) > _MAX_DOCUMENT_BYTES:

@@ -8,15 +8,15 @@ import fiftyone as fo
 import numpy as np
 
 import probdet
-from probdet import gaussian
-from probdet.data import GroundTruth, Images, Predictions
-from probdet.data.alignment import image_index
-from probdet.data.columns import groups, positions
+from probdet.distributions import gaussian
 from probdet.errors import InputError
 from probdet.evaluation import Report
-from probdet.evaluation.findings import findings
-from probdet.evaluation.scores import class_entropy
+from probdet.evaluation.metrics.scores import class_entropy
+from probdet.evaluation.report import detection_results
 from probdet.files import PathLike
+from probdet.structures import GroundTruth, Images, Predictions
+from probdet.structures.alignment import image_index
+from probdet.structures.columns import positions, rows_by_group
 from probdet.visualization.fiftyone import reading, views
 from probdet.visualization.fiftyone.documents import (
     Columns,
@@ -132,7 +132,7 @@ def _add_similarity(
     """So that the App can sort objects by their likeness to a selected one. It loads no model."""
     from fiftyone import brain
 
-    rows = zip(dataset.values("id"), groups(image, len(dataset)), strict=True)
+    rows = zip(dataset.values("id"), rows_by_group(image, len(dataset)), strict=True)
     vectors = {sample: embedding[own] for sample, own in rows if len(own)}
     brain.compute_similarity(
         dataset,
@@ -155,7 +155,7 @@ def _shown_columns(p: Predictions, threshold: float, report: Report | None) -> C
         k: v for k, v in p.extras.items() if v.ndim == 1 and k.isidentifier() and k not in columns
     }
     if report is not None:
-        found = findings(report)
+        found = detection_results(report)
         blank = {
             "partition": np.where(columns["kept"], "ignored", "below_threshold").astype(object)
         }

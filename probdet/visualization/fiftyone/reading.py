@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from probdet.data import Classes, GroundTruth, Images, Metadata, Predictions
-from probdet.data.boxes import area, from_xywh
-from probdet.data.columns import id_array, positions
-from probdet.data.conversion import with_classes
 from probdet.errors import InputError
+from probdet.structures import Classes, GroundTruth, Images, Metadata, Predictions
+from probdet.structures.boxes import area, from_xywh
+from probdet.structures.class_alignment import with_classes
+from probdet.structures.columns import id_array, positions
 
 _ID_FIELDS = ("image_id", "coco_id", "open_images_id")
 _CORE = ("image_id", "category_id", "covariance", "probs")

@@ -4,9 +4,9 @@ import fiftyone as fo
 import numpy as np
 from fiftyone import ViewField as F
 
-from probdet.data import Images
-from probdet.data.columns import positions
 from probdet.evaluation import Report
+from probdet.structures import Images
+from probdet.structures.columns import positions
 from probdet.visualization.fiftyone.documents import Columns
 
 # The overlay carries these too, so that one filter serves both fields.

@@ -1,0 +1,1 @@
+"""Scores, box distributions and hardness, fitted from any detector's output."""

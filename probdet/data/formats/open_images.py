@@ -1,0 +1,287 @@
+"""Ground truth from Open Images' official files."""
+
+import csv
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from pyarrow.csv import write_csv
+
+from probdet.data.formats.csv_file import read_rows
+from probdet.data.formats.json_file import read_json
+from probdet.errors import InputError, first_few
+from probdet.files import PathLike, read_text
+from probdet.structures import Classes, GroundTruth, Images
+from probdet.structures.boxes import area
+from probdet.structures.coco_classes import COCO_CLASSES, class_map, may_show_coco_class
+from probdet.structures.ground_truth import DatasetRules, VerifiedLabels
+from probdet.structures.hierarchy import unexpanded
+
+_CORNERS = ("XMin", "YMin", "XMax", "YMax")
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test)")
+_COMPANIONS = {
+    "labels": r"(?!.*(machine|class.*desc)).*(label|classification).*\.csv",
+    "class-names": r".*class.*desc.*\.csv|classes\.csv",
+    "hierarchy": r".*hierarchy.*\.json",
+}
+# What the official file names of each release have in them. The first that fits holds.
+_RELEASES = {"challenge": r"challenge|[^\d]500[^\d]", "full": r"boxable|annotations-|oidv\d|_600_"}
+_OTHER_TASKS = re.compile(r"segment|vrd|relationship")
+
+
+class _Node(msgspec.Struct, rename="pascal"):
+    label_name: str
+    subcategory: list["_Node"] = []
+    part: list["_Node"] = []
+
+
+def read(
+    path: Path,
+    labels: PathLike | None = None,
+    class_names: PathLike | None = None,
+    hierarchy: PathLike | None = None,
+) -> GroundTruth:
+    """From the box CSV. The other files are looked for beside it unless they are given.
+
+    Boxes are relative until `GroundTruth.with_sizes` is called. Category ids are the label names.
+    """
+    labels = labels or _companion(path, "labels")
+    class_names = class_names or _companion(path, "class-names")
+    hierarchy = hierarchy or _companion(path, "hierarchy")
+
+    image_ids: dict[str, int] = {}
+    seen: dict[str, int] = {}
+    image, code, box, group = _boxes(path, image_ids, seen)
+    boxed = list(seen)
+    verified = _labels(Path(labels) if labels else None, image_ids, seen)
+    _check_ids(list(image_ids), path)
+
+    parents = _parents(Path(hierarchy)) if hierarchy else {}
+    names = _names(Path(class_names)) if class_names else {key: key for key in [*seen, *parents]}
+    if unknown := [key for key in boxed if key not in names]:
+        raise InputError(
+            f"{path}: the labels {first_few(unknown)} are not in {class_names}. Give the class "
+            "descriptions of the same release with --class-names."
+        )
+    index = {key: number for number, key in enumerate(sorted(names))}
+    label = np.array([index.get(key, -1) for key in seen], np.int64)
+    verified = verified.replace(label=label[verified.label])
+    gt = GroundTruth(
+        image=image,
+        label=label[code],
+        box=box,
+        area=area(box),
+        crowd=group,
+        images=Images.of(list(image_ids), [f"{key}.jpg" for key in image_ids]),
+        classes=Classes(tuple(index), tuple(names[key] for key in index)),
+        verified=verified[verified.label >= 0],
+        parents=tuple(tuple(index[p] for p in parents.get(key, ()) if p in index) for key in index),
+        relative=True,
+        rules=DatasetRules(
+            verified_classes_only=True,
+            verified_labels_missing=not labels,
+            challenge_ap=True,
+            lists_every_image=False,
+            gives_image_sizes=False,
+            maps_to_coco=True,
+        ),
+        source=str(path),
+        files=tuple(Path(file) for file in (path, labels, class_names, hierarchy) if file),
+    )
+    return unexpanded(gt)
+
+
+def _companion(boxes: Path, kind: str) -> Path | None:
+    """Find the file of this kind that is of the same split and release as the boxes."""
+
+    def marks(pattern: str | re.Pattern[str], file: Path) -> set[str]:
+        return set(re.findall(pattern, file.name.lower()))
+
+    def fits(file: Path) -> bool:
+        splits, releases = [marks(_SPLIT, f) for f in (boxes, file)], {release, _release(file)}
+        return (
+            re.fullmatch(_COMPANIONS[kind], file.name.lower()) is not None
+            and file.name != boxes.name
+            and not file.name.startswith(".")
+            and (not all(splits) or splits[0] == splits[1])
+            # Releases share their label names, but each has verified other labels.
+            and (kind != "labels" or len(releases - {None}) < 2)
+        )
+
+    release = _release(boxes)
+    beside = [*boxes.parent.iterdir(), *boxes.absolute().parent.parent.glob("metadata/*")]
+    files = sorted(filter(fits, beside))
+    mixed = any(_release(file) == "challenge" for file in (boxes, *files))
+    preferences: list[Callable[[Path], bool]] = [
+        lambda file: mixed and _release(file) == release,
+        lambda file: marks(_OTHER_TASKS, file) == marks(_OTHER_TASKS, boxes),
+        lambda file: bool(marks(r"20\d\d", file) & marks(r"20\d\d", boxes)),
+        lambda file: "boxable" in file.name and (release == "full" or not mixed),
+        lambda file: "expanded" not in file.name,  # the same labels, if the other is there too
+    ]
+    for preferred in preferences:
+        files = list(filter(preferred, files)) or files
+    if len(files) > 1:
+        names = first_few(file.name for file in files)
+        raise InputError(f"{boxes}: {names} could each be its {kind} file; name one with --{kind}.")
+    return files[0] if files else None
+
+
+def _release(file: Path) -> str | None:
+    name = file.name.lower()
+    return next((key for key, pattern in _RELEASES.items() if re.search(pattern, name)), None)
+
+
+def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[np.ndarray]:
+    parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 4)), np.zeros(0, bool))]
+    for rows in read_rows(path, ("ImageID", "LabelName", *_CORNERS), ["IsGroupOf"]):
+        corners = [rows.numbers(name) for name in _CORNERS]
+        for name, values in zip(_CORNERS, corners, strict=True):
+            rows.refuse(abs(values - 0.5) > 0.6, name, "give a fraction of the image, from 0 to 1.")
+        for axis in (0, 1):
+            negative = corners[axis + 2] < corners[axis]
+            rows.refuse(negative, _CORNERS[axis + 2], f"it is below {_CORNERS[axis]}.")
+        group = np.nan_to_num(rows.numbers("IsGroupOf", blank=True))
+        rows.refuse(~np.isin(group, (-1, 0, 1)), "IsGroupOf", "it must be 1, 0 or -1 (unknown).")
+        image, label = rows.codes("ImageID", images), rows.codes("LabelName", labels)
+        parts.append((image, label, np.stack(corners, 1), group == 1))
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _labels(path: Path | None, images: dict[str, int], labels: dict[str, int]) -> VerifiedLabels:
+    no_rows = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool)
+    if path is None:
+        return VerifiedLabels(*no_rows)
+    parts = [VerifiedLabels(*no_rows)]
+    for rows in read_rows(path, ("ImageID", "LabelName", "Confidence")):
+        present = rows.numbers("Confidence")
+        rows.refuse(~np.isin(present, (0, 1)), "Confidence", "use the verified labels, 1 or 0.")
+        image, label = rows.codes("ImageID", images), rows.codes("LabelName", labels)
+        parts.append(VerifiedLabels(image, label, present == 1))
+    return VerifiedLabels.concatenate(parts)
+
+
+def _check_ids(ids: list[str], path: Path) -> None:
+    """Spreadsheets take ids such as 0012345678901234 or 123456789012e345 for numbers."""
+    official = sum(len(key) == 16 for key in ids) > len(ids) / 2
+    pattern = re.compile(r"\d[.,]?\d*E[+-]\d+" + (r"|\d{1,15}" if official else ""))
+    if damaged := [key for key in ids if pattern.fullmatch(key)]:
+        raise InputError(
+            f"{path} or its labels: a spreadsheet has turned the image ids {first_few(damaged)} "
+            "into numbers. Use the original file, or import ImageID as text."
+        )
+
+
+def _names(path: Path) -> dict[str, str]:
+    lines = read_text(path).splitlines()
+    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in lines))
+    rows = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
+    names = {row[0]: row[1] for row in rows if len(row) > 1 and row[0] and row[1]}
+    return {key: name for key, name in names.items() if key.lower() != "labelname"}
+
+
+def _parents(path: Path) -> dict[str, list[str]]:
+    """Each class's superclasses. A part is not a subclass, and the root is not a class."""
+    parents: dict[str, set[str]] = defaultdict(set)
+    for node in _nodes(path):
+        parents.setdefault(node.label_name, set())
+        for child in node.subcategory:
+            parents[child.label_name].add(node.label_name)
+    return {key: sorted(above) for key, above in parents.items()}
+
+
+def read_parts(hierarchy: Path) -> list[tuple[str, str]]:
+    """Return the label names of each whole and part, such as Person and Human body."""
+    return [(node.label_name, part.label_name) for node in _nodes(hierarchy) for part in node.part]
+
+
+def _nodes(hierarchy: Path) -> Iterator[_Node]:
+    root = read_json(hierarchy, _Node, "an Open Images hierarchy")
+    pending = [*root.subcategory, *root.part]
+    while pending:
+        yield (node := pending.pop())
+        pending += [*node.subcategory, *node.part]
+
+
+def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
+    """Write `shifted/`, `ood/` and `manifest.json` into a new folder. Returns the manifest.
+
+    An image is shifted if a box or a positive label is of a class that maps to one of COCO's.
+    It is out of distribution if none is of a class that may come with one. Others are in neither.
+    """
+    if not gt.rules.maps_to_coco or not gt.relative:
+        raise InputError(f"{gt.source} is not an Open Images box CSV.")
+    out = Path(out)
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty; choose a new folder.")
+    target, present = class_map(gt), gt.verified[gt.verified.present]
+    image, label = np.r_[gt.image, present.image], np.r_[gt.label, present.label]
+
+    def showing(classes: np.ndarray) -> np.ndarray:
+        return np.bincount(image[classes[label]], minlength=len(gt.images)) > 0
+
+    hierarchy = _hierarchy_file(gt)
+    shifted = showing(target >= 0)
+    ood = ~showing(may_show_coco_class(gt, read_parts(hierarchy) if hierarchy else []))
+    splits = {"shifted": gt.on_images(shifted), "ood": gt.on_images(ood)}
+    neither = gt.images.id[~shifted & ~ood]
+    manifest = {
+        "version": 1,
+        "sources": {path.name: _sha256(path) for path in gt.files},
+        "class_map": {
+            n: COCO_CLASSES.names[t]
+            for n, t in zip(gt.classes.names, target, strict=True)
+            if t >= 0
+        },
+        "splits": {
+            name: {"images": len(part.images), "boxes": len(part), "ids": sorted(part.images.id)}
+            for name, part in splits.items()
+        },
+        "neither": {"images": len(neither), "ids": sorted(neither)},
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
+        staged = Path(temporary) / "splits"
+        for name, part in splits.items():
+            _write(part, staged / name)
+        (staged / "manifest.json").write_text(json.dumps(manifest, indent=1))
+        staged.replace(out)
+    return manifest
+
+
+def _hierarchy_file(gt: GroundTruth) -> Path | None:
+    return next((path for path in gt.files if path.suffix.lower() == ".json"), None)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write(gt: GroundTruth, folder: Path) -> None:
+    assert gt.verified is not None
+    folder.mkdir(parents=True)
+    ids = pa.array(gt.images.id.tolist(), pa.string())
+    labels = pa.array(gt.classes.ids, pa.string())
+
+    def write(name: str, rows: Any, **columns: np.ndarray) -> None:
+        keys = {"ImageID": ids.take(rows.image), "LabelName": labels.take(rows.label)}
+        write_csv(pa.table(keys | columns), folder / name)
+
+    x1, y1, x2, y2 = gt.box.T
+    write("bbox.csv", gt, XMin=x1, XMax=x2, YMin=y1, YMax=y2, IsGroupOf=gt.crowd.astype(int))
+    if not gt.rules.verified_labels_missing:
+        write("labels.csv", gt.verified, Confidence=gt.verified.present.astype(int))
+    names = pa.table({"LabelName": labels, "DisplayName": gt.classes.names})
+    write_csv(names, folder / "class-descriptions.csv")
+    if hierarchy := _hierarchy_file(gt):
+        shutil.copyfile(hierarchy, folder / "hierarchy.json")

@@ -1,0 +1,73 @@
+"""The columns of a prediction file, which COCO JSON and Parquet share.
+
+On disk a box is (x, y, w, h) and covariances are over those four.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from probdet.distributions.moments import CORNERS_FROM_XYWH, XYWH_FROM_CORNERS, transform_covariance
+from probdet.files import first_text
+from probdet.structures import Metadata, Predictions
+from probdet.structures.boxes import from_xywh, to_xywh
+from probdet.structures.predictions import COVARIANCE_SUFFIX
+from probdet.structures.validation import check_predictions
+
+Records = dict[str, np.ndarray]
+
+REQUIRED = ("image_id", "category_id", "bbox", "score")
+METADATA_KEY = "probdet"
+
+
+def holds_predictions(path: Path) -> bool:
+    """By its contents, since ground truth may have the same extension."""
+    return path.is_file() and first_text(path).startswith(("[", "PAR1"))
+
+
+def to_records(predictions: Predictions) -> Records:
+    columns = {
+        "image_id": predictions.image_id,
+        "category_id": predictions.category_id,
+        "bbox": to_xywh(predictions.mean),
+        "score": predictions.score,
+        "cls_prob": predictions.probs,
+        "bbox_covar": predictions.covariance,
+        **predictions.extras,
+    }
+    present = {name: column for name, column in columns.items() if column is not None}
+    return _map_covariances(present, XYWH_FROM_CORNERS)
+
+
+def from_records(records: Records, metadata: Metadata, source: str, first: int) -> Predictions:
+    """Checked predictions from records that start at number `first` of the file."""
+    columns = _map_covariances(records, CORNERS_FROM_XYWH)
+    probs = columns.pop("cls_prob", None)
+    predictions = Predictions(
+        image_id=columns.pop("image_id"),
+        category_id=columns.pop("category_id"),
+        score=columns.pop("score").astype(np.float64, copy=False),
+        mean=from_xywh(columns.pop("bbox")),
+        covariance=columns.pop("bbox_covar", None),
+        probs=None if probs is None else probs.astype(np.float32, copy=False),
+        extras=columns,
+        metadata=metadata,
+        source=source,
+    )
+    check_predictions(predictions, first)
+    return predictions
+
+
+def empty_predictions(metadata: Metadata, source: str) -> Predictions:
+    ids = np.zeros(0, np.int64)
+    return Predictions(ids, ids, np.zeros(0), np.zeros((0, 4)), metadata=metadata, source=source)
+
+
+@np.errstate(invalid="ignore")  # infinities are reported by the checks
+def _map_covariances(columns: Records, matrix: np.ndarray) -> Records:
+    return {
+        name: transform_covariance(column.astype(np.float64, copy=False), matrix)
+        if name.endswith(COVARIANCE_SUFFIX)
+        else column
+        for name, column in columns.items()
+    }

@@ -1,0 +1,348 @@
+"""A mixture of Gaussians on each edge: the family that calibration fits to real errors.
+
+Real errors are heavy-tailed, lopsided and mostly on one edge, as when a box covers only the visible
+part of an object. A detection is in one of M regimes, which let its edges go wrong together. Within
+a regime the four edges are independent, and each is a mixture of K Gaussian components.
+
+For speed, the arithmetic runs on arrays that have the N detections last, such as (K, M, 4, N).
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from probdet.distributions.base import REGION_LEVELS, BoxDistribution, check_level
+from probdet.distributions.energy import NODES, expected_norm
+
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
+_TINY = 1e-300
+_ROWS_PER_BLOCK = 256  # whose quadrature nodes stay in the processor's cache
+_ENTROPY_NODES, _ENTROPY_DRAWS = 12, 32
+
+
+class Components(NamedTuple):
+    """The mixtures' parameters, with the detections last.
+
+    Attributes:
+        regime_weight: (M, N).
+        weight, shift, sigma: (K, M, 4, N).
+    """
+
+    regime_weight: np.ndarray
+    weight: np.ndarray
+    shift: np.ndarray
+    sigma: np.ndarray
+
+    def posterior(self, error: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Apply Bayes' rule to errors (4, N), in logs so that no distance underflows.
+
+        Returns:
+            The (N,) log density, each regime's (M, N) share of it, and each component's
+            (K, M, 4, N) share of its edge's density within the regime.
+        """
+        z = (error - self.shift) / self.sigma
+        with np.errstate(divide="ignore"):  # a weight may be 0
+            by_edge, components = _log_sum(np.log(self.weight / self.sigma) - z * z / 2)
+            total, regimes = _log_sum(np.log(self.regime_weight) + by_edge.sum(1))
+        return total - 4 * math.log(_ROOT_TWO_PI), regimes, components
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeMixture(BoxDistribution):
+    """A mixture over the true corners minus the detector's box.
+
+    A region is an interval for each edge. All four leave out the same probability, and each leaves
+    more of it beyond the end with the longer tail, which makes it shorter.
+
+    Attributes:
+        regime_weight: (N, M), summing to 1.
+        weight: (N, M, 4, K), each component's share of its edge, summing to 1.
+        shift, sigma: (N, M, 4, K), each component's mean and standard deviation in pixels.
+        edge_levels: (N, 3), how much of one edge's distribution its interval must hold for all four
+            to hold 50%, 90% and 95% of true boxes. Without them, the edges count as independent.
+
+    Example:
+        >>> weight, shift, sigma = (
+        ...     np.broadcast_to(values, (1, 1, 4, 3))
+        ...     for values in ([0.7, 0.25, 0.05], [0.0, 1, 10], [1.0, 4, 20])
+        ... )
+        >>> mixture = EdgeMixture(np.zeros((1, 4)), np.ones((1, 1)), weight, shift, sigma)
+        >>> mixture.energy_score(np.zeros((1, 4))).round(4)
+        array([1.3168])
+    """
+
+    regime_weight: np.ndarray
+    weight: np.ndarray
+    shift: np.ndarray
+    sigma: np.ndarray
+    edge_levels: np.ndarray | None = None
+
+    COLUMNS: ClassVar = {
+        name: f"mixture_{name}"
+        for name in ("regime_weight", "weight", "shift", "sigma", "edge_levels")
+    }
+
+    @classmethod
+    def from_components(
+        cls, box: np.ndarray, components: Components, edge_levels: np.ndarray | None = None
+    ) -> Self:
+        """Make a mixture from parameters that have the detections last."""
+        regime_weight, *others = components
+        arrays = (array.transpose(3, 1, 2, 0) for array in others)
+        return cls(box, regime_weight.T, *arrays, edge_levels=edge_levels)  # type: ignore[misc]
+
+    def to_columns(self) -> dict[str, np.ndarray]:
+        return super().to_columns() | {self.COLUMNS["edge_levels"]: self._edge_levels}
+
+    def invalid_rows(self) -> np.ndarray:
+        shape = self.weight.shape
+        if not (
+            len(shape) == 4
+            and shape[:3] == (*self.regime_weight.shape, 4)
+            and shape == self.shift.shape == self.sigma.shape
+            and self._edge_levels.shape[1:] == (len(REGION_LEVELS),)
+        ):
+            return np.ones(len(self), bool)
+        valid = (self.weight >= 0) & (self.sigma > 0) & np.isfinite(self.sigma + self.shift)
+        checks = (
+            valid,
+            self.regime_weight >= 0,
+            abs(np.einsum("nmek->nme", self.weight) - 1) < 1e-3,
+            abs(np.einsum("nm->n", self.regime_weight) - 1) < 1e-3,
+            np.diff(self._edge_levels, prepend=0, append=1) > 0,
+        )
+        passed = [check.all(tuple(range(1, check.ndim))) for check in checks]
+        return ~np.logical_and.reduce(passed)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.edge_levels is not None
+
+    @cached_property
+    def _components(self) -> Components:
+        regime_weight = np.ascontiguousarray(self.regime_weight.T, float)
+        weight, shift, sigma = (
+            np.ascontiguousarray(array.transpose(3, 1, 2, 0), float)
+            for array in (self.weight, self.shift, self.sigma)
+        )
+        # Files hold single precision, whose rounding the energy score's quadrature would magnify.
+        return Components(
+            regime_weight / regime_weight.sum(0), weight / weight.sum(0), shift, sigma
+        )
+
+    def _in_blocks(self, method: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+        """Call `method` on a few rows of the mixture and of `arrays` at a time."""
+        starts = range(0, max(len(self), 1), _ROWS_PER_BLOCK)
+        blocks = (slice(start, start + _ROWS_PER_BLOCK) for start in starts)
+        return np.concatenate(
+            [method(self[rows]._components, *(a[rows].T for a in arrays)) for rows in blocks]
+        )
+
+    def sample(self, n: int, seed: int | None = None) -> np.ndarray:
+        rng, mixture = np.random.default_rng(seed), self._components
+        row, edge = np.arange(len(self)), np.arange(4)[:, None]
+        regime = _choose(mixture.regime_weight[:, None, None], rng.random((n, 1, len(self))))
+        component = _choose(mixture.weight[:, regime, edge, row], rng.random((n, 4, len(self))))
+        chosen = component, regime, edge, row
+        error = rng.normal(mixture.shift[chosen], mixture.sigma[chosen])
+        return self.box + error.swapaxes(1, 2)
+
+    def log_prob(self, boxes: np.ndarray) -> np.ndarray:
+        errors = np.asarray(boxes) - self.box
+        each_set = errors.reshape(math.prod(errors.shape[:-2]), len(self), 4)
+        densities = [self._components.posterior(error.T)[0] for error in each_set]
+        return np.reshape(densities, errors.shape[:-1])
+
+    def energy_score(self, boxes: np.ndarray) -> np.ndarray:
+        return self._in_blocks(_energy_score, boxes - self.box)
+
+    def entropy(self) -> np.ndarray:
+        """Return the (N,) entropies in nats. With no closed form, they are good to about 0.1."""
+        return self._in_blocks(_entropy)
+
+    def second_moments(self) -> np.ndarray:
+        regime_weight, weight, shift, sigma = self._components
+        mean = np.einsum("kmen,kmen->men", weight, shift)
+        square = np.einsum("kmen,kmen->men", weight, shift * shift + sigma * sigma)
+        moments = np.einsum("min,mjn->ijn", regime_weight[:, None] * mean, mean)
+        moments[range(4), range(4)] = np.einsum("mn,men->en", regime_weight, square)
+        return np.ascontiguousarray((moments + moments.swapaxes(0, 1)).T / 2)
+
+    def edge_cdf(self, boxes: np.ndarray) -> np.ndarray:
+        return _cdf_and_density(self._components, (boxes - self.box).T)[0].T
+
+    def edge_quantile(self, probability: float | np.ndarray) -> np.ndarray:
+        return self.box + self._in_blocks(_quantile, np.broadcast_to(probability, self.box.shape))
+
+    def corner_cdf(self, row: int, corner: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        from scipy.special import ndtr
+
+        def by_regime(edge: int, position: np.ndarray) -> np.ndarray:
+            error = position[:, None, None] - self.box[row, edge]
+            z = (error - self.shift[row, :, edge]) / self.sigma[row, :, edge]
+            return (self.weight[row, :, edge] * ndtr(z)).sum(-1)
+
+        return (by_regime(2 * corner + 1, y) * self.regime_weight[row]) @ by_regime(2 * corner, x).T
+
+    @property
+    def _edge_levels(self) -> np.ndarray:
+        if self.edge_levels is None:
+            return np.tile(np.array(REGION_LEVELS) ** 0.25, (len(self), 1))
+        return self.edge_levels
+
+    def _level_map(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return (N, 3) knots on the Gumbel scale: the regions' levels, and the edges' levels."""
+        edges = to_gumbel(self._edge_levels.astype(float))
+        return np.broadcast_to(to_gumbel(np.array(REGION_LEVELS)), edges.shape), edges
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        check_level(level)
+        edge_level = from_gumbel(_interpolate(to_gumbel(np.array(level)), *self._level_map()))
+        outside, below = (1 - edge_level[:, None]).clip(min=1e-12), self._share_below
+        return self.edge_quantile(outside * below), self.edge_quantile(1 - outside * (1 - below))
+
+    @cached_property
+    def _share_below(self) -> np.ndarray:
+        """(N, 4), how much of what an interval leaves out lies below it."""
+        regime_weight, weight, shift, sigma = self._components
+        lower, upper = (
+            np.einsum("mn,kmen,kmen->ne", regime_weight, weight, reach.clip(min=0) ** 2)
+            for reach in (2 * sigma - shift, 2 * sigma + shift)
+        )
+        return (lower / (lower + upper)).clip(0.05, 0.95)
+
+    def edge_level(self, boxes: np.ndarray) -> np.ndarray:
+        """Return the (N,) least level at which all four edges' intervals hold `boxes` (N, 4)."""
+        cdf, below = self.edge_cdf(boxes), self._share_below
+        return 1 - np.minimum(cdf / below, (1 - cdf) / (1 - below)).min(1)
+
+    def region_level(self, boxes: np.ndarray) -> np.ndarray:
+        regions, edges = self._level_map()
+        return from_gumbel(_interpolate(to_gumbel(self.edge_level(boxes)), edges, regions))
+
+
+def to_gumbel(level: np.ndarray) -> np.ndarray:
+    """Return -log(-log level). On this scale, the level of independent edges is a fixed shift."""
+    return -np.log(-np.log(level.clip(1e-15, 1 - 1e-15)))
+
+
+def from_gumbel(value: np.ndarray) -> np.ndarray:
+    """Return the inverse of `to_gumbel`."""
+    return np.exp(-np.exp(-value))
+
+
+def _interpolate(x: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Interpolate linearly between each row's knots (N, 3), and with a slope of 1 beyond them."""
+    x = np.broadcast_to(x, len(knots))
+    passed = ((x[:, None] - knots[:, :-1]) / np.diff(knots)).clip(0, 1)
+    return values[:, 0] + (passed * np.diff(values)).sum(1) + x - x.clip(knots[:, 0], knots[:, -1])
+
+
+def _log_sum(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the log of the sum of exp(logs) over the first axis, and each term's share of it."""
+    peak = logs.max(0)
+    terms = np.exp(logs - peak)
+    total = terms.sum(0)
+    return peak + np.log(total), terms / total
+
+
+def _choose(weights: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """Turn numbers from 0 to 1 into indices along the first axis of `weights`."""
+    return (uniform > weights.cumsum(0)[:-1]).sum(0)
+
+
+def _cdf_and_density(mixture: Components, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each edge's marginal distribution function and density at `error`, all (4, N)."""
+    from scipy.special import ndtr
+
+    z = (error - mixture.shift) / mixture.sigma
+    weight = mixture.weight * mixture.regime_weight[:, None]
+    density = np.einsum("kmen,kmen->en", weight, np.exp(-z * z / 2) / mixture.sigma) / _ROOT_TWO_PI
+    return np.einsum("kmen,kmen->en", weight, ndtr(z)), density
+
+
+def _quantile(mixture: Components, probability: np.ndarray) -> np.ndarray:
+    """Return the (N, 4) errors at `probability` (4, N), by Newton's method within a bracket."""
+    from scipy.special import ndtri
+
+    target = ndtri(probability)
+    of_components = mixture.shift + mixture.sigma * target
+    low, high = of_components.min((0, 1)), of_components.max((0, 1))
+    error = np.einsum("mn,kmen,kmen->en", mixture.regime_weight, mixture.weight, of_components)
+    for _ in range(60):
+        cdf, density = _cdf_and_density(mixture, error)
+        probit = ndtri(cdf.clip(_TINY, 1 - 1e-16))  # which is linear where one component rules
+        done = abs(probit - target) < 1e-6
+        if done.all():
+            break
+        low, high = np.where(probit < target, error, low), np.where(probit > target, error, high)
+        slope = density * _ROOT_TWO_PI * np.exp(probit * probit / 2)
+        step = error - (probit - target) / slope.clip(min=_TINY)
+        inside = (low < step) & (step < high)
+        error = np.where(done, error, np.where(inside, step, (low + high) / 2))
+    return error.T
+
+
+def _energy_score(mixture: Components, error: np.ndarray) -> np.ndarray:
+    """Return the (N,) energy scores of errors (4, N)."""
+    regime_weight, weight, shift, sigma = mixture
+    variance, regimes = sigma * sigma, range(len(regime_weight))
+    score = np.zeros(error.shape[1])
+    for m in regimes:
+        score += regime_weight[m] * _mean_norm(weight[:, m], shift[:, m] - error, variance[:, m])
+
+    # X - X' is a mixture over pairs: weights multiply, shifts subtract and variances add.
+    first, second = np.indices((len(weight), len(weight))).reshape(2, -1)
+    for m, other in combinations_with_replacement(regimes, 2):
+        distance = _mean_norm(
+            weight[first, m] * weight[second, other],
+            shift[first, m] - shift[second, other],
+            variance[first, m] + variance[second, other],
+        )
+        score -= regime_weight[m] * regime_weight[other] * distance * (0.5 if m == other else 1)
+    return score
+
+
+def _mean_norm(weight: np.ndarray, shift: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Return E|Z|, (N,), where each of Z's four independent edges is a mixture (K, 4, N)."""
+    square = shift * shift
+    # Near E|Z| itself. The root mean square would put the nodes at a rare, wide component.
+    scale = np.einsum("ken,ken->n", weight, np.sqrt(square + variance)) / 2
+    t = NODES[:, None, None] / scale**2
+    transform = np.zeros((len(NODES), *weight.shape[1:]))
+    for share, shift_squared, spread in zip(weight, square, variance, strict=True):
+        damping = 1 / (1 + 2 * spread * t)
+        transform += share * np.sqrt(damping) * np.exp(-shift_squared * t * damping)
+    return scale * expected_norm(1 - transform.prod(1).T)
+
+
+def _entropy(mixture: Components) -> np.ndarray:
+    """Return the (N,) entropies, as H(X | regime) + H(regime) - H(regime | X).
+
+    The first term is a sum over the edges, each by Gauss-Hermite quadrature. The last is small, and
+    is averaged over a fixed Latin hypercube of those nodes.
+    """
+    regime_weight, weight, shift, sigma = mixture
+    nodes, node_weight = np.polynomial.hermite_e.hermegauss(_ENTROPY_NODES)
+    strata = np.tile((np.arange(_ENTROPY_DRAWS) + 0.5) / _ENTROPY_DRAWS, (4, 1))
+    uniform = np.random.default_rng(0).permuted(strata, axis=1).T[..., None]
+    edge, row = np.arange(4)[:, None], np.arange(weight.shape[-1])
+    entropy = np.zeros(len(row))
+    for m, share in enumerate(regime_weight):
+        shape = (len(nodes) * len(weight), 4, len(row))
+        points = (shift[:, m] + sigma[:, m] * nodes[:, None, None, None]).reshape(shape)
+        mass = (weight[:, m] * node_weight[:, None, None, None]).reshape(shape) / _ROOT_TWO_PI
+        density = np.zeros((len(points), *weight.shape[1:]))
+        for height, centre, width in zip(weight / sigma, shift, sigma, strict=True):
+            density += height * np.exp(-0.5 * ((points[:, None] - centre) / width) ** 2)
+        density = (density / _ROOT_TWO_PI).clip(min=1e-60)
+        given_regime = -np.einsum("pen,pen->n", mass, np.log(density[:, m]))
+        drawn = density[_choose(mass[:, None], uniform), :, edge, row].prod(1)  # (draws, N, M)
+        ratio = np.einsum("dnm,mn->dn", drawn, regime_weight) / drawn[..., m]
+        entropy += share * (given_regime - np.log(ratio.clip(min=_TINY)).mean(0))
+    return entropy

@@ -1,0 +1,69 @@
+"""A report's main figures as functions of how often each image is drawn."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from probdet.evaluation.bootstrap.average_precision import AveragePrecision
+from probdet.evaluation.bootstrap.resampling import Mean
+from probdet.evaluation.matching.greedy import match_greedily_at
+from probdet.evaluation.matching.partitions import FALSE_POSITIVE, rank_by_class
+from probdet.evaluation.metrics.challenge_ap import challenge_verdicts
+from probdet.evaluation.metrics.coco_ap import COCO_TAUS, image_rank, objects_to_find
+from probdet.evaluation.metrics.scores import CLASS_SCORES, matched_scores
+from probdet.evaluation.protocols import PROTOCOLS
+from probdet.evaluation.report import Report
+from probdet.structures import AlignedDetections
+from probdet.structures.hierarchy import with_ancestors
+
+Statistic = Callable[[np.ndarray], np.ndarray]
+
+
+class ResampledReport:
+    """Maps image weights (I, B) to each figure's values (B,).
+
+    Args:
+        rows: those of `report.details.matches` that the box and class scores are means over.
+    """
+
+    def __init__(self, report: Report, rows: np.ndarray) -> None:
+        found = report.details.everything
+        self._by_tau = _coco_ap(found, PROTOCOLS[report.protocol].detection_limit(found))
+        self._others = _challenge_ap(found) | _means(report, rows)
+
+    def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        ap = np.array([at_tau(weights) for at_tau in self._by_tau])
+        others = {name: statistic(weights) for name, statistic in self._others.items()}
+        return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
+
+
+def _coco_ap(found: AlignedDetections, limit: int) -> list[Statistic]:
+    ranked = rank_by_class(found, image_rank(found.gt)[found.image])
+    objects = objects_to_find(found.gt)
+    return [
+        AveragePrecision(found.image, ranked, objects, counts, correct, sampled=True)
+        for counts, correct, _ in match_greedily_at(found, COCO_TAUS, limit)
+    ]
+
+
+def _challenge_ap(found: AlignedDetections) -> dict[str, Statistic]:
+    if not found.gt.rules.challenge_ap or found.gt.rules.verified_labels_missing:
+        return {}
+    ranked, objects = rank_by_class(found, found.row), with_ancestors(found.gt)
+    counts, correct = challenge_verdicts(found)
+    ap = AveragePrecision(found.image, ranked, objects, counts, correct, sampled=False)
+    return {"challenge_AP": ap}
+
+
+def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
+    _, kept, matches, scores, missed = report.details
+    image, images = kept.image[matches.detection], report.images
+    values = matched_scores(scores, tuple(report.region_radii))
+    values |= {name: scores[name] for name in CLASS_SCORES}
+    false = np.bincount(image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images)
+    counted = missed | ~kept.gt.crowd
+    return {
+        **{name: Mean(value[rows], image[rows], images) for name, value in values.items()},
+        "false_positives_per_image": Mean(false, np.arange(images), images),
+        "missed_share": Mean(missed[counted], kept.gt.image[counted], images),
+    }

@@ -1,0 +1,1 @@
+"""Which object each detection is on, and whether it is correct."""

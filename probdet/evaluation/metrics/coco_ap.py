@@ -1,0 +1,113 @@
+"""COCO's average precision, computed by ultrafast-pycocotools.
+
+On Open Images, boxes are copied to their ancestors and unverified detections are left out.
+"""
+
+import contextlib
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from ultrafast_pycocotools import COCO, COCOeval
+
+from probdet.structures import AlignedDetections, GroundTruth
+from probdet.structures.boxes import to_xywh
+from probdet.structures.hierarchy import is_verified, with_ancestors
+
+COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
+LIMIT = 100  # detections of one class in one image
+
+_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+
+
+def is_crowded(gt: GroundTruth) -> bool:
+    """Return whether some image has more objects of one class than COCO counts detections."""
+    objects = objects_to_find(gt)
+    counts = np.unique(objects.image * len(gt.classes) + objects.label, return_counts=True)[1]
+    return bool(counts.max(initial=0) > LIMIT)
+
+
+def detection_limit(detections: AlignedDetections) -> int:
+    """Return how many detections of a class count in an image: 100, or all on crowded data."""
+    return max(len(detections), LIMIT) if is_crowded(detections.gt) else LIMIT
+
+
+class CocoEvaluation:
+    """COCO's figures, from the `limit` best detections of each class in each image."""
+
+    def __init__(self, found: AlignedDetections, limit: int) -> None:
+        self.gt = found.gt
+        verified = is_verified(found.gt, found.image, found.label)
+        self._coco = run_coco(found, slice(None) if verified.all() else verified, limit)
+
+    def summary(self) -> dict[str, float | None]:
+        """COCO's twelve numbers. None stands for no objects of that size, or unknown sizes."""
+        self._coco.summarize()
+        # COCO's summary looks for the first at a limit of 100, whatever the limit is.
+        per_class = self.per_class()
+        values = [-1 if np.isnan(per_class).all() else np.nanmean(per_class), *self._coco.stats[1:]]
+        unsized = not (self.gt.rules.gives_image_sizes or self.gt.images.width[self.gt.image].all())
+        return {
+            name: None if value < 0 or (unsized and name[-1] in "sml") else float(value)
+            for name, value in zip(_NAMES, values, strict=True)
+        }
+
+    def per_class(self) -> np.ndarray:
+        """(K,) AP, or NaN without objects."""
+        precision = self._coco.eval["precision"][..., 0, -1].mean((0, 1))
+        return np.where(precision < 0, np.nan, precision)
+
+    def best_f1_scores(self) -> np.ndarray:
+        """(K,) the score at the first recall of greatest F1, or -1 without objects."""
+        precision = self._coco.eval["precision"][..., 0, -1].mean(0)
+        scores = self._coco.eval["scores"][..., 0, -1].mean(0)
+        recall = self._coco.params.recThrs[:, None]
+        f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-300)
+        return scores[f1.argmax(0), np.arange(scores.shape[1])]
+
+
+def run_coco(
+    found: AlignedDetections,
+    rows: np.ndarray | slice,
+    limit: int,
+    taus: Sequence[float] | None = None,
+) -> COCOeval:
+    """Evaluate those rows. With `taus`, only at those IoU thresholds and not by size."""
+    rank = image_rank(found.gt)
+    boxes, columns = to_xywh(found.mean[rows]), (found.score[rows], found.label[rows])
+    table = np.column_stack([rank[found.image[rows]], boxes, *columns])
+    truth = COCO(_annotations(with_ancestors(found.gt), rank), verbose=False)
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
+        results = truth.loadRes(table)
+    coco = COCOeval(truth, results, "bbox", print_function=lambda line: None)
+    coco.params.maxDets = [1, 10, limit]
+    if taus is not None:
+        params = coco.params
+        params.iouThrs, params.maxDets = np.array(taus), [limit]
+        params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
+    coco.evaluate()
+    coco.accumulate()
+    return coco
+
+
+def image_rank(gt: GroundTruth) -> np.ndarray:
+    """(I,) numbers that sort as the image ids do, which is how COCO breaks ties between scores."""
+    return np.argsort(np.argsort(gt.images.id))
+
+
+def objects_to_find(gt: GroundTruth) -> GroundTruth:
+    """Those that recall is a share of."""
+    return with_ancestors(gt[~gt.crowd])
+
+
+def _annotations(gt: GroundTruth, rank: np.ndarray) -> dict[str, list]:
+    columns = rank[gt.image], gt.label, to_xywh(gt.box), gt.area, gt.crowd.astype(int)
+    rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), 1)
+    return {
+        "images": [{"id": index} for index in range(len(gt.images))],
+        "categories": [{"id": label} for label in range(len(gt.classes))],
+        "annotations": [
+            {"id": n, "image_id": i, "category_id": k, "bbox": box, "area": area, "iscrowd": crowd}
+            for n, (i, k, box, area, crowd) in rows
+        ],
+    }

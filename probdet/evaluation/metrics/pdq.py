@@ -1,0 +1,183 @@
+"""Probability-based detection quality (Hall et al. 2020). From 0 to 1, the best.
+
+A detection gives each pixel the probability P of lying between its two Gaussian corners.
+Windows are (left, top, right, bottom) in whole pixels, with right and bottom excluded.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.special import ndtr, ndtri
+from ultrafast_pycocotools import mask as rle
+
+from probdet.errors import InputError
+from probdet.evaluation.metrics import Undefined
+from probdet.progress import progress
+from probdet.structures import AlignedDetections, GroundTruth
+from probdet.structures.columns import rows_by_group
+
+_FLOOR = 0.0027  # smaller probabilities count as 0
+_EPSILON = 1e-14
+_MIN_SPATIAL = 1e-8
+_MAX_CORRELATION = 0.999
+_REACH = -ndtri(_FLOOR)  # in sigmas
+
+Window = tuple[int, int, int, int]
+
+
+class _Object(NamedTuple):
+    window: Window
+    mask: np.ndarray | None  # over the window; None if it is full
+    pixels: int
+
+
+class _Heat(NamedTuple):
+    """Over the window where P > 0. Both maps are 0 where P is."""
+
+    window: Window
+    inside: np.ndarray  # log(P + epsilon) - log(epsilon)
+    outside: np.ndarray  # log(1 - P + epsilon)
+    outside_total: float
+
+
+def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
+    """Against boxes, and against masks too if the ground truth has any."""
+    gt = kept.gt
+    if not (gt.images.width * gt.images.height)[kept.image].all():
+        raise Undefined("it needs image sizes; add them to the ground truth, or give --images")
+    kinds = ["pdq_boxes"] + ["pdq_masks"] * (gt.mask is not None and any(gt.mask))
+    totals = np.zeros((len(kinds), 4))
+    rows = zip(
+        rows_by_group(kept.image, len(gt.images)),
+        rows_by_group(gt.image, len(gt.images)),
+        strict=True,
+    )
+    for image, (found, objects) in enumerate(progress(rows, "PDQ", total=len(gt.images))):
+        if len(found) and len(objects):
+            size = int(gt.images.width[image]), int(gt.images.height[image])
+            totals += _image_totals(kept[found], gt[objects], size, len(kinds))
+    return {
+        kind: _section(total, len(kept), len(gt)) for kind, total in zip(kinds, totals, strict=True)
+    }
+
+
+def _section(totals: np.ndarray, found: int, objects: int) -> dict[str, Any]:
+    tp, (pair, spatial, label) = round(totals[0]), totals[1:]
+    everything = found + objects - tp
+    return {
+        "pdq": pair / everything if everything else None,
+        "spatial": spatial / tp if tp else None,
+        "label": label / tp if tp else None,
+        "tp": tp,
+        "fp": found - tp,
+        "fn": objects - tp,
+    }
+
+
+def _image_totals(
+    found: AlignedDetections, gt: GroundTruth, size: tuple[int, int], kinds: int
+) -> np.ndarray:
+    """For boxes and then masks: the true positives, and their sums of the three qualities."""
+    assert found.probs is not None and found.covariance is not None
+    objects = [_from_box(box, size) for box in gt.box]
+    if kinds > 1 and gt.mask is not None:
+        objects += [
+            _from_mask(m, size, gt.source) or box for m, box in zip(gt.mask, objects, strict=True)
+        ]
+    heats = (_heat(mean, cov, size) for mean, cov in zip(found.mean, found.covariance, strict=True))
+    qualities = np.array([[_spatial_quality(heat, obj) for obj in objects] for heat in heats])
+    label, totals = found.probs[:, gt.label].astype(float), []
+    for spatial in np.hsplit(qualities, kinds):
+        pair = np.sqrt(spatial * label)
+        i, j = linear_sum_assignment(pair, maximize=True)
+        hit = pair[i, j] > 0
+        totals.append(
+            [hit.sum(), *(quality[i[hit], j[hit]].sum() for quality in (pair, spatial, label))]
+        )
+    return np.array(totals)
+
+
+def _from_box(box: np.ndarray, size: tuple[int, int]) -> _Object:
+    x1, y1, x2, y2 = box.round(9).tolist()
+    left, top = max(math.floor(x1), 0), max(math.floor(y1), 0)
+    right, bottom = min(math.ceil(x2) + 1, size[0]), min(math.ceil(y2) + 1, size[1])
+    return _Object((left, top, right, bottom), None, max(right - left, 0) * max(bottom - top, 0))
+
+
+def _from_mask(segmentation: Any, size: tuple[int, int], source: str) -> _Object | None:
+    if not segmentation:
+        return None
+    try:
+        if isinstance(segmentation, list):
+            segmentation = rle.merge(rle.frPyObjects(segmentation, size[1], size[0]))
+        elif isinstance(segmentation["counts"], list):
+            segmentation = rle.frPyObjects(segmentation, size[1], size[0])
+        left, top, width, height = map(int, rle.toBbox(segmentation))
+        mask = rle.decode(segmentation)[top : top + height, left : left + width]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{source}: the segmentation {segmentation!r:.60} is damaged ({error})."
+        ) from None
+    window = left, top, left + width, top + height
+    return (
+        _Object(window, np.ascontiguousarray(mask, dtype=bool), int(mask.sum()))
+        if mask.any()
+        else None
+    )
+
+
+def _heat(mean: np.ndarray, covariance: np.ndarray, size: tuple[int, int]) -> _Heat:
+    sigma = np.sqrt(covariance.diagonal().clip(min=1e-12))
+    left, top = np.floor(mean[:2] - _REACH * sigma[:2] - 1).clip(0, size).astype(int).tolist()
+    right, bottom = np.ceil(mean[2:] + _REACH * sigma[2:] + 2).clip(0, size).astype(int).tolist()
+    x, y = np.arange(left, right), np.arange(top, bottom)
+    rho = covariance[[0, 2], [1, 3]] / (sigma[::2] * sigma[1::2])
+    p = _between(mean[:2], sigma[:2], rho[0], (0, 0), (x + 1, y + 1))
+    # The far corner, mirrored so that its fixed limit is the lower one too.
+    p *= _between(-mean[2:], sigma[2:], rho[1], (1 - size[0], 1 - size[1]), (1 - x, 1 - y))
+    p *= p >= _FLOOR  # each factor is at most 1, so this covers their floors too
+    outside = np.log((1 + _EPSILON) - np.minimum(p, 1, out=p))
+    inside = np.log1p(p.astype(np.float32) * np.float32(1 / _EPSILON))
+    return _Heat((left, top, right, bottom), inside, outside, outside.sum())
+
+
+def _between(
+    mean: np.ndarray,
+    sigma: np.ndarray,
+    rho: float,
+    low: tuple[int, int],
+    high: tuple[np.ndarray, np.ndarray],
+) -> np.ndarray:
+    """(H, W) Pr(low < corner < high) for a 2-D Gaussian, as one matrix product.
+
+    Given a common factor z, x and y are independent; the trapezoid rule integrates over z.
+    """
+    strength = min(abs(rho), _MAX_CORRELATION)
+    shared, own = math.sqrt(strength), math.sqrt(1 - strength)
+    step = own / math.sqrt(1 + strength)
+    z = step * np.arange(-(steps := int(7.5 / step)), steps + 1)
+    weight = np.exp(-(z**2) / 2)
+
+    def given_z(axis: int, sign: float) -> np.ndarray:
+        limits = (np.append(high[axis], low[axis]) - mean[axis]) / (sigma[axis] * own)
+        below = ndtr(limits[:, None] - (sign * shared / own) * z)
+        return (below[:-1] - below[-1]).clip(min=0)
+
+    return (given_z(1, math.copysign(1, rho)) * (weight / weight.sum())) @ given_z(0, 1).T
+
+
+def _spatial_quality(heat: _Heat, obj: _Object) -> float:
+    a, b = heat.window, obj.window
+    left, top, right, bottom = max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])
+    if left >= right or top >= bottom:
+        return 0.0
+    ours = np.s_[top - a[1] : bottom - a[1], left - a[0] : right - a[0]]
+    theirs = np.s_[top - b[1] : bottom - b[1], left - b[0] : right - b[0]]
+    inside = heat.inside[ours] if obj.mask is None else heat.inside[ours] * obj.mask[theirs]
+    log_quality = math.log(_EPSILON) + float(inside.sum(1).sum(dtype=float)) / obj.pixels
+    if log_quality < math.log(_MIN_SPATIAL):
+        return 0.0
+    quality = math.exp(log_quality + (heat.outside_total - heat.outside[ours].sum()) / obj.pixels)
+    return min(quality, 1.0) if quality >= _MIN_SPATIAL else 0.0

@@ -1,0 +1,66 @@
+"""The Poisson multi-Bernoulli negative log likelihood (Hess et al. 2022), in nats per image."""
+
+from typing import Any
+
+import numpy as np
+
+from probdet.distributions import gaussian
+from probdet.evaluation.matching.assignments import best_assignment_costs
+from probdet.evaluation.metrics import Undefined
+from probdet.evaluation.metrics.scores import mean
+from probdet.progress import progress
+from probdet.structures import AlignedDetections
+from probdet.structures.columns import rows_by_group
+
+ASSIGNMENTS = 25
+_POISSON_BELOW = 0.1
+_CLIP = 1e-6
+_NEGLIGIBLE = 12.0  # all the assignments this much worse than the best add under 2e-4 nats
+
+
+def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
+    """Over all detections. An image whose objects cannot all be explained is infinite."""
+    assert everything.covariance is not None
+    gt, factor = everything.gt, gaussian.cholesky(everything.covariance)
+    if np.isnan(factor).any():
+        raise Undefined("some covariances are singular")
+    rows = zip(
+        rows_by_group(everything.image, len(gt.images)),
+        rows_by_group(gt.image, len(gt.images)),
+        strict=True,
+    )
+    values = np.array(
+        [
+            _image_nll(everything[found], factor[found], gt.box[objects], gt.label[objects])
+            for found, objects in progress(rows, "PMB-NLL", total=len(gt.images))
+        ]
+    )
+    finite = np.isfinite(values)
+    return {
+        "pmb_nll": {"pmb_nll": mean(values[finite]), "pmb_nll_infinite_images": (~finite).sum()}
+    }
+
+
+def _image_nll(
+    found: AlignedDetections, factor: np.ndarray, boxes: np.ndarray, labels: np.ndarray
+) -> float:
+    assert found.probs is not None
+    probs = found.probs.astype(float).clip(_CLIP, 1 - _CLIP)
+    foreground = probs[:, : len(found.gt.classes)]
+    exists = 1 - probs[:, -1] if found.softmax else probs.max(1)
+    weak = exists <= _POISSON_BELOW
+    log_absent = np.log1p(-exists[~weak])
+    base = exists[weak].sum() - log_absent.sum()
+    if not len(boxes):
+        return base
+
+    # (objects, detections): the log of p(class) f(box).
+    log_density = -gaussian.negative_log_likelihood(boxes[:, None] - found.mean, factor)
+    log_joint = log_density + np.log(foreground[:, labels].T)
+    intensity = log_joint[:, weak] + np.log(exists[weak] / foreground[weak].sum(1))
+    # Each object also has a column of its own, which stands for the Poisson part.
+    poisson = np.full((len(boxes), len(boxes)), np.inf)
+    np.fill_diagonal(poisson, -np.logaddexp.reduce(intensity, 1, initial=-np.inf))
+    cost = np.hstack([log_absent - log_joint[:, ~weak], poisson])
+    costs = best_assignment_costs(cost, ASSIGNMENTS, _NEGLIGIBLE)
+    return base - np.logaddexp.reduce(-np.array(costs), initial=-np.inf)

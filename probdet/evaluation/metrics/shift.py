@@ -1,0 +1,40 @@
+"""Whether uncertainty tells shifted or out-of-distribution images from familiar ones."""
+
+import numpy as np
+
+from probdet.distributions import gaussian
+from probdet.evaluation.matching.partitions import FALSE_POSITIVE
+from probdet.evaluation.metrics.scores import class_entropy, mean
+from probdet.evaluation.report import Details
+from probdet.structures import AlignedDetections
+
+
+def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
+    """The chance that a positive's value is above a negative's, with ties counting half."""
+    if not len(positive) or not len(negative) or np.isnan(np.r_[positive, negative]).any():
+        return np.nan
+    ordered = np.sort(negative)
+    below = ordered.searchsorted(positive, "left") + ordered.searchsorted(positive, "right")
+    return float(below.mean() / (2 * len(negative)))
+
+
+def against_familiar(shifted: Details, familiar: Details) -> dict[str, float]:
+    """Over kept detections. An AUROC above 0.5 means more doubt on the shifted images."""
+    kept = shifted.kept
+    ours, theirs = _doubts(kept), _doubts(familiar.kept)
+    # With no object of the model's classes, every detection is false, verified class or not.
+    false = (shifted.matches.partition[:, 0] == FALSE_POSITIVE).sum() if len(kept.gt) else len(kept)
+    return {
+        "false_positives_per_image": false / len(kept.gt.images),
+        **{name: mean(ours[name]) for name in ("cls_entropy", "reg_entropy")},
+        **{f"auroc_{name}": auroc(ours[name], theirs[name]) for name in ours},
+    }
+
+
+def _doubts(kept: AlignedDetections) -> dict[str, np.ndarray]:
+    cls_entropy = reg_entropy = np.full(len(kept), np.nan)
+    if kept.probs is not None:
+        cls_entropy = class_entropy(kept.probs, kept.softmax)
+    if kept.covariance is not None:
+        reg_entropy = gaussian.entropy(gaussian.cholesky(kept.covariance))
+    return {"score": -kept.score, "cls_entropy": cls_entropy, "reg_entropy": reg_entropy}

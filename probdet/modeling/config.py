@@ -1,0 +1,145 @@
+"""The keys that probdet adds to Detectron2's config, and how any key is overridden."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from probdet.devices import choose_device
+from probdet.distributions import LOSSES
+from probdet.errors import InputError, check_choice, first_few
+from probdet.modeling.caps import CAP_KEYS
+
+_CHOICES = {
+    "PROBDET.LOSS": (*LOSSES, "none"),
+    "PROBDET.COVARIANCE": ("diagonal", "full"),
+    "SOLVER.OPTIMIZER": ("SGD", "ADAMW"),
+    "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm", "full_model"),
+    "INPUT.FORMAT": ("BGR", "RGB"),
+    "INPUT.SIZE_ROUNDING": ("nearest", "down"),
+}
+DATASET_KEYS = [
+    f"DATASETS.{role}{part}"
+    for role in ("TRAIN", "CALIBRATION", "TEST")
+    for part in ("", "_IMAGES")
+]
+
+
+def add_probdet_config(cfg: CfgNode) -> None:
+    """Add probdet's keys to a Detectron2 config. docs/training.md describes them."""
+    cfg.MODEL.DEVICE = choose_device()
+    cfg.PROBDET = CfgNode(
+        {
+            "LOSS": "energy",
+            "COVARIANCE": "full",
+            "ANNEAL_ITERS": 0,
+            "DROPOUT": 0.0,
+            "LOGIT_VARIANCE": False,
+            "HARDNESS": False,
+            "EMBEDDING": {"DIM": 0, "WEIGHT": 0.05, "MARGIN": 5.0},
+            "FREEZE_DETECTOR": False,
+            "FIXED_CAPS": (),  # the keys of caps that hold for confident boxes too
+            "KEYS_FROM_WEIGHTS": (),  # a record of the keys that a hub model's own config has set
+            "HEAD": {"HIDDEN": 128, "DROPOUT": 0.0},
+            "HEAD_FIT": {
+                "EPOCHS": 24,
+                "BATCH": 256,
+                "LR": 0.003,
+                "WEIGHT_DECAY": 0.1,
+                "MIN_SCORE": 0.1,
+                "DAMPING": 0.03,
+            },
+        }
+    )
+    cfg.MODEL.DETR = CfgNode(
+        {
+            "NUM_CLASSES": 80,
+            "IN_FEATURE": "res5",
+            "HIDDEN_DIM": 256,
+            "NHEADS": 8,
+            "DIM_FEEDFORWARD": 2048,
+            "ENC_LAYERS": 6,
+            "DEC_LAYERS": 6,
+            "NUM_QUERIES": 100,
+            "DROPOUT": 0.1,
+            "DEEP_SUPERVISION": True,
+            "NO_OBJECT_WEIGHT": 0.1,
+            "L1_WEIGHT": 5.0,
+            "GIOU_WEIGHT": 2.0,
+            "SCORE_THRESH_TEST": 0.0,
+            "LEARNED_POSITIONS": False,
+            "UNDILATED_FIRST_BLOCK": False,  # of a dilated res5, as in timm and torchvision
+        }
+    )
+    cfg.DATASETS.TRAIN_IMAGES = ()
+    cfg.DATASETS.TEST_IMAGES = ()
+    cfg.DATASETS.CALIBRATION = ()
+    cfg.DATASETS.CALIBRATION_IMAGES = ()
+    cfg.INPUT.SIZE_ROUNDING = "nearest"
+    cfg.SOLVER.OPTIMIZER = "SGD"
+    cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0
+
+
+def default_config() -> CfgNode:
+    cfg = get_cfg()
+    add_probdet_config(cfg)
+    return cfg
+
+
+def set_class_count(cfg: CfgNode, count: int) -> None:
+    for node in (cfg.MODEL.RETINANET, cfg.MODEL.ROI_HEADS, cfg.MODEL.DETR):
+        node.NUM_CLASSES = count
+
+
+def override(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
+    """Apply KEY VALUE pairs to `cfg`, and check the result."""
+    if len(options) % 2:
+        raise InputError(
+            f"Config options come in KEY VALUE pairs, but got {first_few(options, 9)}."
+        )
+    for key, value in zip(options[::2], options[1::2], strict=True):
+        try:
+            typed = as_tuple(value) if key in DATASET_KEYS else _typed(cfg, key, value)
+            cfg.merge_from_list([key, typed])
+        except (AssertionError, KeyError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot set {key} to {value!r}: {error}") from None
+    # A cap that is set by name is meant to hold, even at its default value.
+    named_caps = {key for key in options[::2] if key in CAP_KEYS}
+    cfg.PROBDET.FIXED_CAPS = tuple(sorted({*cfg.PROBDET.FIXED_CAPS, *named_caps}))
+    for key, allowed in _CHOICES.items():
+        check_choice(key, value_of(cfg, key), allowed)
+    return cfg
+
+
+def value_of(cfg: CfgNode, key: str) -> Any:
+    return reduce(lambda node, part: node[part], key.split("."), cfg)
+
+
+def _typed(cfg: CfgNode, key: str, value: Any) -> Any:
+    """yacs refuses 1 for a float, and 2024 or a Path for a string."""
+    try:
+        current = value_of(cfg, key)
+    except KeyError:
+        raise ValueError("there is no such key.") from None
+    if isinstance(current, str) and not str(value).startswith(("'", '"')):
+        return repr(str(value))
+    return float(value) if isinstance(current, float) else value
+
+
+def as_tuple(value: Any) -> tuple[str, ...]:
+    """One dataset may be given without the tuple around it."""
+    if isinstance(value, str) and value.startswith(("(", "[")):
+        value = yaml.safe_load(f"[{value.strip()[1:-1]}]")
+    return tuple(map(str, value if isinstance(value, tuple | list) else [value] if value else []))
+
+
+def restore_config(text: str) -> CfgNode:
+    """The config that a checkpoint holds, whichever Detectron2 version wrote it."""
+    cfg = default_config()
+    cfg.set_new_allowed(True)
+    cfg.merge_from_other_cfg(CfgNode(yaml.safe_load(text)))
+    cfg.set_new_allowed(False)
+    cfg.MODEL.DEVICE = choose_device()
+    return cfg

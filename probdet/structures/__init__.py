@@ -1,0 +1,7 @@
+"""Ground truth and predictions: the two tables that everything else works on, and their join."""
+
+from probdet.structures.alignment import AlignedDetections
+from probdet.structures.ground_truth import Classes, GroundTruth, Images
+from probdet.structures.predictions import Metadata, Predictions
+
+__all__ = ["AlignedDetections", "Classes", "GroundTruth", "Images", "Metadata", "Predictions"]

@@ -1,0 +1,129 @@
+"""COCO's 80 classes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probdet.structures.columns import Id
+from probdet.structures.ground_truth import Classes, GroundTruth, VerifiedLabels
+from probdet.structures.hierarchy import expanded_labels, lineages
+
+_NAMES = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
+fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear,
+zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball,
+kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle, wine glass, cup,
+fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut,
+cake, chair, couch, potted plant, bed, dining table, toilet, tv, laptop, mouse, remote, keyboard,
+cell phone, microwave, oven, toaster, sink, refrigerator, book, clock, vase, scissors, teddy bear,
+hair drier, toothbrush"""
+_UNUSED_IDS = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
+
+COCO_CLASSES = Classes(
+    tuple(i for i in range(1, 91) if i not in _UNUSED_IDS),
+    tuple(name.strip() for name in _NAMES.split(",")),
+)
+
+
+_OPEN_IMAGES_NAME = {
+    "cow": "cattle",
+    "frisbee": "flying disc",
+    "skis": "ski",
+    "sports ball": "ball",
+    "cup": "coffee cup",
+    "donut": "doughnut",
+    "potted plant": "houseplant",
+    "dining table": "table",
+    "tv": "television",
+    "mouse": "computer mouse",  # Open Images' "Mouse" is the animal
+    "remote": "remote control",
+    "keyboard": "computer keyboard",
+    "cell phone": "mobile phone",
+    "microwave": "microwave oven",
+    "hair drier": "hair dryer",
+}
+_NOT_IN_COCO = ("coffee table",)  # below a mapped class, Table, but not a dining table
+
+# Open Images' classes whose images may show one of COCO's, whichever hierarchy file is at hand.
+_RELATED_TO_COCO = {
+    "wider": "animal, mammal, carnivore, vehicle, land vehicle, watercraft, aircraft, food, "
+    "fast food, dessert, baked goods, pastry, fruit, vegetable, plant, furniture, kitchenware, "
+    "kitchen utensil, tableware, kitchen appliance, home appliance, plumbing fixture, "
+    "office supplies, sports equipment, racket, toy, tool, container, weapon, telephone, "
+    "traffic sign, clothing, fashion accessory, glove, luggage and bags, personal care",
+    "narrower": "man, woman, boy, girl, limousine, van, barge, gondola, canoe, football, "
+    "cricket ball, volleyball, tennis ball, rugby ball, sofa bed, loveseat, infant bed, "
+    "studio couch, kitchen & dining room table, alarm clock, digital clock, wall clock, hamburger, "
+    "submarine sandwich, brown bear, panda, polar bear, magpie, woodpecker, blue jay, ostrich, "
+    "penguin, raven, chicken, eagle, owl, duck, canary, goose, swan, falcon, parrot, sparrow, "
+    "turkey",
+    "part": "human body, human eye, human head, human face, human mouth, human ear, human nose, "
+    "human hair, human hand, human foot, human arm, human leg, human beard, skull, auto part, "
+    "vehicle registration plate, wheel, tire, seat belt, bicycle wheel",
+    "near-synonym": "taxi, ambulance, golf cart, jet ski, bull, mule, mug, measuring cup, "
+    "mixing bowl, kitchen knife, dagger, ladle, golf ball, briefcase, computer monitor, "
+    "coffee table, desk, stool, wheelchair, gas stove, flowerpot, muffin, stationary bicycle, "
+    "drink, beer, cocktail, coffee, juice, tea, wine",
+}
+
+
+def plain_name(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def _counterparts(gt: GroundTruth, classes: Classes) -> dict[int, int]:
+    """For the Open Images classes that are one of `classes`, which one."""
+    index = {plain_name(name): label for label, name in enumerate(gt.classes.names)}
+    found = (
+        index.get(_OPEN_IMAGES_NAME.get(name, name), index.get(name)) for name in classes.names
+    )
+    return {label: target for target, label in enumerate(found) if label is not None}
+
+
+def class_map(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> np.ndarray:
+    """For each Open Images class, the index in `classes` of its nearest mapped ancestor, or -1."""
+    direct = _counterparts(gt, classes)
+    direct |= {i: -1 for i, name in enumerate(gt.classes.names) if plain_name(name) in _NOT_IN_COCO}
+    lines = lineages(gt.parents, len(gt.classes))
+    return np.array([next((direct[a] for a in line if a in direct), -1) for line in lines], int)
+
+
+def may_show_coco_class(gt: GroundTruth, parts: Sequence[tuple[str, str]]) -> np.ndarray:
+    """Return a (K,) mask of the classes that are, or may come with, one of COCO's.
+
+    Args:
+        parts: the label names of wholes and their parts, from the hierarchy.
+    """
+    ids, lines = gt.classes.ids, lineages(gt.parents, len(gt.classes))
+
+    def listed_as(*kinds: str) -> set[Id]:
+        names = {name for kind in kinds for name in _RELATED_TO_COCO[kind].split(", ")}
+        return {ids[i] for i, name in enumerate(gt.classes.names) if plain_name(name) in names}
+
+    mapped = np.flatnonzero(class_map(gt) >= 0)
+    wider = listed_as("wider") | {ids[ancestor] for label in mapped for ancestor in lines[label]}
+    close = listed_as("narrower", "part", "near-synonym") | {ids[label] for label in mapped}
+    while new := {part for whole, part in parts if whole in close | wider} - close:
+        close |= new
+    # A subclass of a close class is close. One of a wider class need not be: a tree is a plant.
+    related = (ids[line[0]] in wider or any(ids[i] in close for i in line) for line in lines)
+    return np.fromiter(related, bool)
+
+
+def in_coco_classes(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> GroundTruth:
+    """Open Images' ground truth with only the objects and labels that COCO has a class for."""
+    assert gt.verified is not None
+    target, direct = class_map(gt, classes), _counterparts(gt, classes)
+    present = gt.verified[gt.verified.present & (target[gt.verified.label] >= 0)]
+    # "No man" does not mean "no person", so only the mapped class itself can be absent.
+    image, label = np.divmod(expanded_labels(gt)[1], len(gt.classes))
+    own = np.isin(label, list(direct))
+    absent = VerifiedLabels(image[own], label[own], np.zeros(own.sum(), dtype=bool))
+    verified = VerifiedLabels.concatenate([present, absent])
+
+    objects = gt[target[gt.label] >= 0]
+    return objects.replace(
+        label=target[objects.label],
+        classes=classes,
+        verified=verified.replace(label=target[verified.label]),
+        parents=(),
+    )

@@ -1,0 +1,109 @@
+"""Tables held as one array per column, and the id columns that join them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from probdet.errors import InputError
+
+Id = int | str
+
+
+class Columns:
+    """A dataclass whose arrays, and dicts of arrays, have one row per item.
+
+    Slicing applies to all of them. Other fields describe the whole table and carry over.
+    """
+
+    def _columns(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray | dict)}
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns().values())))
+
+    def __getitem__(self, rows: Any) -> Self:
+        if isinstance(rows, int | np.integer):
+            rows = [rows]
+        return self.replace(**_map(self._columns(), lambda column: column[rows]))
+
+    def allocate(self, rows: int) -> Self:
+        """A table with these columns and `rows` rows, for `assign` to fill."""
+        empty = _map(self._columns(), lambda c: np.empty((rows, *c.shape[1:]), c.dtype))
+        return self.replace(**empty)
+
+    def assign(self, rows: slice, part: Self) -> None:
+        _assign(self._columns(), rows, part._columns())
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts, described as the first part is."""
+        return parts[0].replace(**_join([part._columns() for part in parts]))
+
+
+def _map(columns: dict[str, Any], change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+    return {k: _map(v, change) if isinstance(v, dict) else change(v) for k, v in columns.items()}
+
+
+def _assign(columns: dict[str, Any], rows: slice, values: dict[str, Any]) -> None:
+    for key, column in columns.items():
+        if isinstance(column, dict):
+            _assign(column, rows, values[key])
+        else:
+            column[rows] = values[key]
+
+
+def _join(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        key: (_join if isinstance(first, dict) else np.concatenate)([p[key] for p in parts])
+        for key, first in parts[0].items()
+    }
+
+
+def id_array(ids: Sequence[Any], where: str = "ids") -> np.ndarray:
+    """Whole numbers as int64, or strings as an object array."""
+    kinds = set(map(type, ids))
+    if kinds == {str}:
+        return np.array(ids, dtype=object)
+    if kinds <= {int} or (kinds <= {int, float} and all(value % 1 == 0 for value in ids)):
+        try:
+            return np.array(ids, dtype=np.int64)
+        except OverflowError:
+            raise InputError(f"{where} do not fit in 64 bits; write them as strings.") from None
+    examples = " and ".join(map(repr, {type(value): value for value in ids}.values()))
+    raise InputError(f"{where} must be all whole numbers or all strings, but include {examples}.")
+
+
+def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Where each value stands in `keys`, or -1."""
+    if not len(keys):
+        return np.full(len(values), -1)
+    if values.dtype == object or keys.dtype == object:
+        lookup = {key: index for index, key in enumerate(keys.tolist())}
+        return np.array([lookup.get(value, -1) for value in values.tolist()], dtype=np.int64)
+    order = np.argsort(keys)
+    found = order[np.searchsorted(keys[order], values).clip(max=len(keys) - 1)]
+    return np.where(keys[found] == values, found, -1)
+
+
+def rows_by_group(index: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each value in range(count), the rows of `index` that hold it, in order."""
+    order = np.argsort(index, kind="stable")
+    return np.split(order, np.searchsorted(index[order], np.arange(1, count)))[:count]
+
+
+def concatenated_ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All of range(start[i], start[i] + count[i]), end to end: each value's i, and the values."""
+    owner = np.repeat(np.arange(len(count)), count)
+    return owner, np.arange(len(owner)) + np.repeat(start - (np.cumsum(count) - count), count)
+
+
+def dense_codes(values: np.ndarray) -> np.ndarray:
+    """A number from 0 for each distinct value."""
+    if values.dtype == object:
+        return positions(values, np.array(list(dict.fromkeys(values.tolist())), dtype=object))
+    return np.unique(values, return_inverse=True)[1]

@@ -1,0 +1,99 @@
+"""Open Images' class hierarchy, applied to boxes and labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probdet.structures.columns import concatenated_ranges, positions
+from probdet.structures.ground_truth import GroundTruth
+
+_SAMPLE = 1000  # images that tell whether a whole file is expanded
+
+
+def lineages(parents: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+    """For each class, itself and then its ancestors, nearest first."""
+    result = [[label] for label in range(count)]
+    for line in result if parents else ():
+        for label in line:  # grows as it is walked
+            line.extend(parent for parent in parents[label] if parent not in line)
+    return result
+
+
+def descendants(lines: list[list[int]]) -> list[list[int]]:
+    """For each class, itself and all below it."""
+    result: list[list[int]] = [[] for _ in lines]
+    for label, line in enumerate(lines):
+        for ancestor in line:
+            result[ancestor].append(label)
+    return result
+
+
+def expand(label: np.ndarray, targets: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Copy each row to each of its label's targets: the source rows and their new labels."""
+    sizes = np.array([len(found) for found in targets], dtype=np.int64)
+    flat = np.array([target for found in targets for target in found], dtype=np.int64)
+    rows, index = concatenated_ranges((np.cumsum(sizes) - sizes)[label], sizes[label])
+    return rows, flat[index]
+
+
+def with_ancestors(gt: GroundTruth) -> GroundTruth:
+    """Each box once for its class and once for each ancestor."""
+    if not gt.parents:
+        return gt
+    rows, label = expand(gt.label, lineages(gt.parents, len(gt.classes)))
+    return gt[rows].replace(label=label)
+
+
+def unexpanded(gt: GroundTruth) -> GroundTruth:
+    """Undo `with_ancestors` if it was done to the file, as to the challenge's `*_expanded.csv`.
+
+    Such a file has most of the copies that expanding makes. Elsewhere, a box that happens to be
+    drawn for both a class and its ancestor is two objects, as it is in the challenge.
+    """
+    sample = gt[gt.image < _SAMPLE]
+    originals = _without_copies(sample)
+    copies = len(sample) - len(originals)
+    possible_copies = len(with_ancestors(originals)) - len(originals)
+    return _without_copies(gt) if copies > possible_copies / 2 else gt
+
+
+def _without_copies(gt: GroundTruth) -> GroundTruth:
+    """Drop one equal box of each of a box's ancestors, the most specific classes first."""
+    ancestors = [line[1:] for line in lineages(gt.parents, len(gt.classes))]
+    place = np.unique(np.c_[gt.image, gt.box, gt.crowd], axis=0, return_inverse=True)[1]
+    keys, key_of_box, count = np.unique(
+        place * len(gt.classes) + gt.label, return_inverse=True, return_counts=True
+    )
+    label, originals = keys % len(gt.classes), count.copy()
+    depth = np.array([len(above) for above in ancestors], int)[label]
+    for level in range(depth.max(initial=0), 0, -1):
+        sources = np.flatnonzero((depth == level) & (originals > 0))
+        rows, ancestor = expand(label[sources], ancestors)
+        sources = sources[rows]
+        copies = positions(keys[sources] - label[sources] + ancestor, keys)
+        np.subtract.at(originals, copies[copies >= 0], originals[sources[copies >= 0]])
+    _, kept = concatenated_ranges(np.cumsum(count) - count, originals.clip(min=0))
+    return gt[np.sort(np.argsort(key_of_box, kind="stable")[kept])]
+
+
+def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
+    """Keys `image * K + class`: of the classes known to be present, and of those known absent."""
+    assert gt.verified is not None
+    lines = lineages(gt.parents, len(gt.classes))
+    present, absent = gt.verified[gt.verified.present], gt.verified[~gt.verified.present]
+
+    def keys(image: np.ndarray, label: np.ndarray, targets: list[list[int]]) -> np.ndarray:
+        rows, label = expand(label, targets)
+        return np.unique(image[rows] * len(gt.classes) + label)
+
+    return (
+        keys(np.r_[gt.image, present.image], np.r_[gt.label, present.label], lines),
+        keys(absent.image, absent.label, descendants(lines)),
+    )
+
+
+def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """Whether each class is known to be present in, or absent from, its image."""
+    if not gt.rules.verified_classes_only:
+        return np.ones(len(image), dtype=bool)
+    return positions(image * len(gt.classes) + label, np.concatenate(expanded_labels(gt))) >= 0

@@ -1,0 +1,163 @@
+"""Probabilistic detections, and what is known of the model that made them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from probdet.distributions import FAMILIES, BoxDistribution
+from probdet.distributions.gaussian import edge_sigma
+from probdet.errors import InputError, check_version
+from probdet.structures.columns import Columns, positions
+from probdet.structures.ground_truth import Classes, Images
+
+# Version 2 added families other than the Gaussian. Files without one are written as version 1.
+FORMAT_VERSION = 2
+COVARIANCE_SUFFIX = "_covar"  # of the columns that are covariances over the corners
+
+Activation = Literal["sigmoid", "softmax"]
+
+_IMAGE_TABLES = ("images", "fitted_on", "trained_on")
+
+
+@dataclass(frozen=True, eq=False)
+class Metadata:
+    """What holds for all detections of a file. Plain COCO results have none of it.
+
+    Attributes:
+        classes: the model's classes.
+        activation: K sigmoid values, or K + 1 softmax values with background last.
+        model: names the model and its weights.
+        images: every image that the model saw, with or without detections.
+        fitted_on: benchmark images that the model was fitted on, which evaluation leaves out.
+        radii: calibrated Mahalanobis radii of the 50%, 90% and 95% regions.
+        applied: what was done to the images or the detections, such as a corruption.
+        trained_on: those of `images` that the model recognised as its training images.
+        family: the name in `probdet.distributions.FAMILIES` of the boxes' distribution.
+    """
+
+    classes: Classes | None = None
+    activation: Activation | None = None
+    model: str = ""
+    images: Images | None = None
+    fitted_on: Images | None = None
+    radii: tuple[float, float, float] | None = None
+    applied: dict[str, Any] = field(default_factory=dict)
+    trained_on: Images | None = None
+    family: str = "gaussian"
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The metadata of one model's predictions on several sets of images, taken together."""
+        tables: dict[str, Any] = {}
+        for name in ("images", "trained_on"):
+            present = [table for part in parts if (table := getattr(part, name)) is not None]
+            tables[name] = Images.concatenate(present) if present else None
+        return replace(parts[0], **tables)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {k: v.to_lists() if isinstance(v, Images) else v for k, v in vars(self).items()}
+        if self.trained_on is None:
+            del fields["trained_on"]
+        if self.family == "gaussian":
+            del fields["family"]
+        return {
+            "version": FORMAT_VERSION if "family" in fields else 1,
+            **msgspec.to_builtins(fields),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Any, source: str) -> Self:
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if version != 1:
+            check_version(version, FORMAT_VERSION, source)
+        try:
+            tables = {k: Images.of(**stored[k]) for k in _IMAGE_TABLES if stored.get(k)}
+            rest = msgspec.convert({k: v for k, v in stored.items() if k not in tables}, cls)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{source} has damaged metadata ({error}); write it again.") from None
+        if rest.family not in FAMILIES:
+            raise InputError(
+                f"{source} has a box distribution {rest.family!r} that this probdet does not know. "
+                "Upgrade probdet."
+            )
+        return replace(rest, **tables)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions(Columns):
+    """One row per detection. Boxes are (x1, y1, x2, y2) in pixels of the original image.
+
+    Attributes:
+        image_id, category_id: (N,) int64, or strings in an object array.
+        score: (N,).
+        mean: (N, 4).
+        covariance: (N, 4, 4) over the corners, in square pixels.
+        probs: (N, K) or (N, K + 1) float32; see `Metadata.activation`.
+        extras: further columns. Those named `..._covar` are covariances over the corners.
+    """
+
+    image_id: np.ndarray
+    category_id: np.ndarray
+    score: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray | None = None
+    probs: np.ndarray | None = None
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
+    source: str = "the predictions"
+
+    @property
+    def sigma(self) -> np.ndarray | None:
+        """(N, 4), the standard deviation of each edge in pixels."""
+        if self.covariance is None:
+            return None
+        return edge_sigma(self.covariance)
+
+    @property
+    def distribution(self) -> BoxDistribution | None:
+        """Where each true box may lie, or None for plain results.
+
+        It is a Gaussian from a detector's head, and may be of another family after calibration.
+        """
+        if self.covariance is None:
+            return None
+        family = FAMILIES[self.metadata.family]
+        return family.from_columns(self.mean, self.covariance, self.extras, self.metadata.radii)
+
+    def with_distribution(
+        self, distribution: BoxDistribution, covariance: np.ndarray | None = None
+    ) -> Self:
+        """Return the same detections with another distribution over their true boxes.
+
+        Args:
+            distribution: of a family in `probdet.distributions.FAMILIES`, around the same boxes.
+            covariance: (N, 4, 4) for programs that know only Gaussians. By default, the
+                distribution's second moments about the boxes.
+        """
+        name = next(name for name, family in FAMILIES.items() if type(distribution) is family)
+        outdated = FAMILIES[self.metadata.family].COLUMNS.values()
+        extras = {key: column for key, column in self.extras.items() if key not in outdated}
+        return self.replace(
+            covariance=distribution.second_moments() if covariance is None else covariance,
+            extras=extras | distribution.to_columns(),
+            metadata=replace(self.metadata, family=name, radii=distribution.radii),
+        )
+
+    @property
+    def class_name(self) -> np.ndarray:
+        """(N,) strings: the names, or the category ids if the predictions name no classes."""
+        if (classes := self.metadata.classes) is None:
+            return self.category_id.astype(str).astype(object)
+        return np.array(classes.names, object)[positions(self.category_id, classes.id_column)]
+
+    def with_extras(self, **columns: np.ndarray) -> Self:
+        return self.replace(extras=self.extras | columns)
+
+    def with_metadata(self, **changes: Any) -> Self:
+        return self.replace(metadata=replace(self.metadata, **changes))
+
+    def __repr__(self) -> str:
+        return f"Predictions({len(self)} detections; {', '.join(self._columns())})"

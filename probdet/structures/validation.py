@@ -1,0 +1,66 @@
+"""Checks that name the first bad record."""
+
+import numpy as np
+
+from probdet.distributions import FAMILIES
+from probdet.distributions.gaussian import cholesky
+from probdet.errors import InputError
+from probdet.structures.predictions import Predictions
+
+_ROUNDING = 1e-4  # relative to a covariance's trace; covers files written with five digits
+_BLOCK = 8192  # rows whose intermediate arrays stay in the processor's cache
+
+
+def refuse_rows(bad: np.ndarray, where: str, problem: str, first: int = 0) -> None:
+    """Raise for the first true row of `bad`, which counts from record `first`."""
+    if bad.any():
+        row = np.argmax(bad.reshape(len(bad), -1).any(1))
+        raise InputError(f"{where} {first + row}: {problem}")
+
+
+def check_boxes(boxes: np.ndarray, where: str, first: int = 0) -> None:
+    refuse_rows(~np.isfinite(boxes), where, "bbox holds NaN or infinity; remove the record.", first)
+    negative = (boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1])
+    refuse_rows(
+        negative, where, "bbox has a negative size; it must be [x, y, width, height].", first
+    )
+
+
+def check_predictions(predictions: Predictions, first: int = 0) -> None:
+    where = f"{predictions.source}, record"
+    for start in range(0, len(predictions), _BLOCK):
+        block, row = predictions[start : start + _BLOCK], first + start
+        check_boxes(block.mean, where, row)
+        refuse_rows(~np.isfinite(block.score), where, "score is NaN or infinite; remove it.", row)
+        if block.covariance is not None:
+            _check_covariances(block.covariance, where, row)
+        _check_distribution(block, where, row)
+        if block.probs is not None and not 0 <= block.probs.min() <= block.probs.max() <= 1 + 1e-6:
+            outside = ~((block.probs >= 0) & (block.probs <= 1 + 1e-6))
+            refuse_rows(outside, where, "cls_prob must hold probabilities, not logits or NaN.", row)
+
+
+def _check_covariances(covariance: np.ndarray, where: str, first: int) -> None:
+    refuse_rows(
+        ~np.isfinite(covariance), where, "bbox_covar holds NaN or infinity; remove it.", first
+    )
+    entries = np.ascontiguousarray(np.moveaxis(covariance, 0, -1))
+    slack = _ROUNDING * np.abs(entries.trace()) + 1e-100
+    asymmetry = np.abs(entries - entries.swapaxes(0, 1)).max((0, 1))
+    mend = "it must be the 4x4 covariance of (x, y, w, h), not its Cholesky factor."
+    refuse_rows(asymmetry > slack, where, f"bbox_covar is not symmetric; {mend}", first)
+    indefinite = np.isnan(cholesky(np.moveaxis(entries, -1, 0), slack)[:, 3, 3])
+    mend = "check the model's output, or write it with more digits."
+    refuse_rows(indefinite, where, f"bbox_covar is not positive semi-definite; {mend}", first)
+
+
+def _check_distribution(predictions: Predictions, where: str, first: int) -> None:
+    family = predictions.metadata.family
+    if missing := set(FAMILIES[family].COLUMNS.values()) - set(predictions.extras):
+        raise InputError(
+            f"{predictions.source} lacks the column {min(missing)} of its {family} distribution; "
+            "apply the calibration to the raw predictions again."
+        )
+    if (distribution := predictions.distribution) is not None:
+        problem = f"its {family} columns describe no distribution; apply the calibration again."
+        refuse_rows(distribution.invalid_rows(), where, problem, first)

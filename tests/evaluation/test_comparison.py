@@ -1,0 +1,194 @@
+import json
+
+import numpy as np
+import pytest
+from reference import perfect_crowd
+from workload import make_workload
+
+import probdet
+from probdet.data.formats import coco
+from probdet.evaluation.bootstrap.statistics import ResampledReport
+from probdet.structures import Images, Predictions
+from probdet.visualization.summary import of_comparison
+
+
+@pytest.mark.parametrize(("columns", "kind"), [(1, "f8"), (200, "f4")])
+def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
+    gt, found = make_workload(15, classes=3, detections=25)
+    drawn = np.sort(np.random.default_rng(0).integers(15, size=15))
+    objects = [
+        gt[gt.image == old].replace(image=np.full((gt.image == old).sum(), new))
+        for new, old in enumerate(drawn)
+    ]
+    repeated_gt = (
+        type(gt).concatenate(objects).replace(images=Images.of(list(range(15)), [""] * 15))
+    )
+    repeated = Predictions.concatenate([found[25 * i : 25 * i + 25] for i in drawn]).replace(
+        image_id=np.arange(15).repeat(25)
+    )
+    expected = probdet.evaluate(repeated_gt, repeated, score_threshold=0.3)
+    weights = np.bincount(drawn, minlength=15)[:, None].repeat(columns, 1).astype(kind)
+    report = probdet.evaluate(gt, found, score_threshold=0.3)
+    ours = ResampledReport(report, report.details.on_object)(weights)
+    for name, value in (
+        expected.matched | {k: expected.ap[k] for k in ("AP", "AP50", "AP75")}
+    ).items():
+        assert ours[name][0] == pytest.approx(value), name
+
+
+def test_only_real_differences_are_marked(tmp_path, probdet_cli):
+    gt, found = make_workload(60, classes=3, detections=20)
+    coco.write(gt, tmp_path / "gt.json")
+    files = [tmp_path / "honest.parquet", tmp_path / "a|b.json"]
+    probdet.write_predictions(found, files[0])
+    probdet.write_predictions(found.replace(covariance=found.covariance / 25), files[1])
+    outputs = ["--json", tmp_path / "c.json", "--html", tmp_path / "c.html"]
+    outputs += ["--markdown", tmp_path / "c.md"]
+    printed = probdet_cli("compare", tmp_path / "gt.json", *files, "--resamples", 200, *outputs)
+
+    metrics = json.loads((tmp_path / "c.json").read_text())["metrics"]
+    assert metrics["AP"]["honest"]["value"] == pytest.approx(probdet.evaluate(gt, found).ap["AP"])
+    assert (
+        metrics["AP"]["honest"]["low"]
+        < metrics["AP"]["honest"]["value"]
+        < metrics["AP"]["honest"]["high"]
+    )
+    assert metrics["AP"]["a|b"]["difference"] == {
+        "value": 0,
+        "low": 0,
+        "high": 0,
+        "significant": False,
+    }
+    assert metrics["reg_nll"]["a|b"]["difference"]["low"] > 0
+    assert "*" in next(line for line in printed.splitlines() if line.startswith("box NLL"))
+    assert r"a\|b" in (tmp_path / "c.md").read_text()
+    assert "honest is better than a|b" in (tmp_path / "c.html").read_text()
+    assert metrics["reg_nll"]["a|b"]["better"] == "honest"
+    assert next(line for line in printed.splitlines() if "box NLL" in line).endswith("honest")
+
+
+BOX_SCORES = ("reg_energy", "reg_nll", "reg_entropy", "sigma", "coverage_50", "coverage_90")
+
+
+@pytest.mark.parametrize("threshold", [None, 0.3])
+@pytest.mark.parametrize("suffix", ["parquet", "json"])
+def test_an_increasing_map_of_the_scores_changes_no_box_score(threshold, suffix, tmp_path):
+    gt, found = make_workload(60, classes=3, detections=20)
+    probdet.write_predictions(found.replace(score=found.score**4), tmp_path / f"b.{suffix}")
+    sets = {"a": found, "b": tmp_path / f"b.{suffix}"}
+    comparison = probdet.compare(gt, sets, score_threshold=threshold, resamples=50)
+    for name in (*BOX_SCORES, "cls_nll", "AP"):
+        entry = comparison.metrics[name]["b"]
+        assert entry["difference"] == {"value": 0, "low": 0, "high": 0, "significant": False}
+        assert entry["better"] is None
+    assert comparison.metrics["missed_share"]["b"]["better"] == (threshold and "a")
+    on_a, on_b = (sentence for sentence in of_comparison(comparison) if "regions" in sentence)
+    assert on_a.removeprefix("a") == on_b.removeprefix("b")
+
+
+def test_box_scores_are_of_the_objects_that_both_find():
+    gt, found = perfect_crowd(10)
+    shift = np.arange(10.0)[:, None] / 4
+    found = found.replace(mean=found.mean + shift, covariance=np.tile(np.eye(4), (10, 1, 1)))
+    sets = {"first seven": found[:7], "last seven": found[3:]}
+    comparison = probdet.compare(gt, sets, score_threshold=0, resamples=20)
+    assert comparison.shared_objects == 4
+    expected = 2 * np.log(2 * np.pi) + 2 * np.mean(shift[3:7] ** 2)
+    assert [e["value"] for e in comparison.metrics["reg_nll"].values()] == pytest.approx(
+        [expected] * 2
+    )
+    apart = probdet.compare(gt, {"a": found[:3], "b": found[3:]}, resamples=20)
+    assert apart.metrics["reg_nll"]["b"]["value"] is apart.metrics["reg_nll"]["b"]["better"] is None
+
+
+def test_better_means_nearer_the_level_for_coverage():
+    gt, found = make_workload(300, classes=2, objects=2, detections=4)
+    sets = {
+        name: found.replace(covariance=found.covariance * factor)
+        for name, factor in {"honest": 1, "wide": 9, "narrow": 1 / 9}.items()
+    }
+    sets["blind"] = found[::2]
+    metrics = probdet.compare(gt, sets, score_threshold=0.4, resamples=100).metrics
+    for other in ("wide", "narrow"):
+        assert metrics["coverage_50"][other]["better"] == "honest"
+        assert metrics["reg_energy"][other]["better"] == "honest"
+        assert metrics["sigma"][other]["difference"]["significant"]
+        assert metrics["sigma"][other]["better"] is None
+    assert metrics["AP"]["blind"]["better"] == "honest"
+    turned = probdet.compare(gt, {name: sets[name] for name in ("wide", "honest")}, resamples=100)
+    assert turned.metrics["coverage_50"]["honest"]["better"] == "honest"
+    assert "honest is better than wide" in turned.table()
+
+
+def test_intervals_of_shares_stay_between_0_and_1():
+    gt, found = make_workload(6, classes=2, detections=20)
+    sets = {str(k): found.replace(covariance=found.covariance * k) for k in (1, 0.1, 2, 3)}
+    metrics = probdet.compare(gt, sets, resamples=200).metrics
+    shares = ("AP50", "coverage_50", "coverage_90", "coverage_95", "missed_share")
+    entries = [entry for name in shares for entry in metrics[name].values()]
+    assert all(0 <= entry["low"] <= entry["value"] <= entry["high"] <= 1 for entry in entries)
+    assert any(entry["value"] < entry["high"] == 1 for entry in entries)
+    assert metrics["false_positives_per_image"]["1"]["low"] >= 0
+
+
+def test_images_that_any_model_was_fitted_on_are_left_out_for_all():
+    gt, found = make_workload(20, classes=3, detections=20)
+    parts = {"none": None, "a": gt.images[:5], "b": gt.images[3:12]}
+    sets = {name: found.with_metadata(fitted_on=part) for name, part in parts.items()}
+    for report in probdet.compare(gt, sets, resamples=20).reports.values():
+        assert report.details.kept.gt.images.id.tolist() == gt.images.id[12:].tolist()
+    assert probdet.compare(gt, sets, resamples=20, keep_fitted=True).reports["b"].images == 20
+    sets["c"] = found.with_metadata(fitted_on=gt.images[12:])
+    with pytest.raises(probdet.InputError, match="fitted on all 20"):
+        probdet.compare(gt, sets, resamples=20)
+
+
+@pytest.mark.parametrize("objects", [150, 3000])
+@pytest.mark.parametrize("protocol", ["default", "harakeh2021"])
+def test_resampled_ap_is_the_reports_in_a_crowded_scene(objects, protocol):
+    gt, found = perfect_crowd(objects)
+    sets = {"all": found, "half": found[::2]}
+    comparison = probdet.compare(gt, sets, resamples=20, protocol=protocol)
+    ap = comparison.metrics["AP"]
+    for name, report in comparison.reports.items():
+        assert ap[name]["value"] == pytest.approx(report.ap["AP"])
+    assert (ap["all"]["value"] == pytest.approx(1)) == (protocol == "default")
+    # One image says nothing of how images vary.
+    assert (ap["half"]["low"], ap["half"]["high"], ap["half"]["better"]) == (0, 1, None)
+
+
+def clustered_scenes(images, seed):
+    """Two detectors on images of eight objects. An image's difficulty affects all its objects."""
+    rng = np.random.default_rng(seed)
+    one, _ = perfect_crowd(8)
+    image, count = np.arange(images).repeat(8), 8 * images
+    table = Images.of(list(range(images)), [""] * images, [2000] * images, [2000] * images)
+    gt = one[np.tile(np.arange(8), images)].replace(image=image, images=table)
+    difficulty, sets = rng.uniform(0.3, 2.5, images), {}
+    for name, worse in {"a": 1, "b": rng.uniform(0.8, 1.5, images)}.items():
+        sigma = (difficulty * worse)[image]
+        mean = gt.box + sigma[:, None] * rng.uniform(-1.5, 1.5, (count, 4))
+        score = rng.uniform(0.2, 0.6, count) + 0.3 * (sigma < 1.5)
+        covariance = np.tile(np.eye(4), (count, 1, 1))
+        sets[name] = Predictions(image, np.ones(count, int), score, mean, covariance)
+    return gt, sets
+
+
+def test_intervals_cover_the_truth_as_often_as_they_say():
+    def estimates(images, seed, resamples):
+        options = {"confidence": 0.8, "resamples": resamples, "seed": seed, "score_threshold": 0}
+        metrics = probdet.compare(*clustered_scenes(images, seed), **options).metrics
+        own = [metrics[name]["a"] for name in ("AP", "reg_nll")]
+        return own + [metrics[name]["b"]["difference"] for name in ("AP", "reg_nll")]
+
+    truth = [entry["value"] for entry in estimates(10_000, seed=1000, resamples=20)]
+    covered = [
+        [
+            e["low"] <= true <= e["high"]
+            for e, true in zip(estimates(40, seed, 200), truth, strict=True)
+        ]
+        for seed in range(150)
+    ]
+    # Three standard errors of 150 trials. Unpaired resamples cover too often, and resamples that
+    # treat an image's objects as independent too seldom.
+    assert np.mean(covered, 0) == pytest.approx([0.8] * 4, abs=0.1)
