@@ -22,7 +22,7 @@ from probdet.distributions.energy import NODES, expected_norm
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 _TINY = 1e-300
 _ROWS_PER_BLOCK = 256  # whose quadrature nodes stay in the processor's cache
-_ENTROPY_NODES, _ENTROPY_DRAWS = 12, 32
+_ENTROPY_NODES, _ENTROPY_DRAWS = 6, 12
 
 
 class Components(NamedTuple):
@@ -322,27 +322,45 @@ def _mean_norm(weight: np.ndarray, shift: np.ndarray, variance: np.ndarray) -> n
 
 
 def _entropy(mixture: Components) -> np.ndarray:
-    """Return the (N,) entropies, as H(X | regime) + H(regime) - H(regime | X).
+    """Return the (N,) entropies, as H(X | regime) plus what X tells of the regime."""
+    given_regime = np.einsum("mn,men->n", mixture.regime_weight, _edge_entropies(mixture))
+    return given_regime + _regime_information(mixture)
 
-    The first term is a sum over the edges, each by Gauss-Hermite quadrature. The last is small, and
-    is averaged over a fixed Latin hypercube of those nodes.
+
+def _edge_entropies(mixture: Components) -> np.ndarray:
+    """Return the (M, 4, N) entropies of the edges within each regime.
+
+    Components are added from the widest to the narrowest. Each then changes the entropy only where
+    it lies itself, and smoothly at its own scale, which Gauss-Hermite quadrature needs.
     """
-    regime_weight, weight, shift, sigma = mixture
+    order = np.argsort(-mixture.sigma, 0)
+    weight, shift, sigma = (np.take_along_axis(array, order, 0) for array in mixture[1:])
+    height = (weight / sigma / _ROOT_TWO_PI).clip(min=1e-30)
     nodes, node_weight = np.polynomial.hermite_e.hermegauss(_ENTROPY_NODES)
-    strata = np.tile((np.arange(_ENTROPY_DRAWS) + 0.5) / _ENTROPY_DRAWS, (4, 1))
-    uniform = np.random.default_rng(0).permuted(strata, axis=1).T[..., None]
-    edge, row = np.arange(4)[:, None], np.arange(weight.shape[-1])
-    entropy = np.zeros(len(row))
-    for m, share in enumerate(regime_weight):
-        shape = (len(nodes) * len(weight), 4, len(row))
-        points = (shift[:, m] + sigma[:, m] * nodes[:, None, None, None]).reshape(shape)
-        mass = (weight[:, m] * node_weight[:, None, None, None]).reshape(shape) / _ROOT_TWO_PI
-        density = np.zeros((len(points), *weight.shape[1:]))
-        for height, centre, width in zip(weight / sigma, shift, sigma, strict=True):
-            density += height * np.exp(-0.5 * ((points[:, None] - centre) / width) ** 2)
-        density = (density / _ROOT_TWO_PI).clip(min=1e-60)
-        given_regime = -np.einsum("pen,pen->n", mass, np.log(density[:, m]))
-        drawn = density[_choose(mass[:, None], uniform), :, edge, row].prod(1)  # (draws, N, M)
-        ratio = np.einsum("dnm,mn->dn", drawn, regime_weight) / drawn[..., m]
-        entropy += share * (given_regime - np.log(ratio.clip(min=_TINY)).mean(0))
+    nodes, entropy = nodes[:, None, None, None], np.zeros(weight.shape[1:])
+    for k in range(len(weight)):
+        points, added = shift[k] + sigma[k] * nodes, height[k] * np.exp(-nodes * nodes / 2)
+        wider = np.full(points.shape, 1e-100)
+        for j in range(k):
+            wider += height[j] * np.exp(-0.5 * ((points - shift[j]) / sigma[j]) ** 2)
+        change = np.log(wider + added) + np.log1p(added / wider) * wider / added
+        entropy -= weight[k] * np.tensordot(node_weight / _ROOT_TWO_PI, change, 1)
     return entropy
+
+
+def _regime_information(mixture: Components) -> np.ndarray:
+    """Return the (N,) mutual information of box and regime, from a fixed Latin hypercube of draws.
+
+    It lies between 0 and log M, so few draws are enough.
+    """
+    from scipy.special import entr, ndtri
+
+    strata = np.tile((np.arange(_ENTROPY_DRAWS) + 0.5) / _ENTROPY_DRAWS, (2, 4, 1))
+    choices, positions = np.random.default_rng(0).permuted(strata, axis=2).mT[..., None]
+    edge, row = np.arange(4)[:, None], np.arange(mixture.weight.shape[-1])
+    information = entr(mixture.regime_weight).sum(0)
+    for regime, share in enumerate(mixture.regime_weight):
+        chosen = _choose(mixture.weight[:, regime, None], choices), regime, edge, row
+        for error in mixture.shift[chosen] + mixture.sigma[chosen] * ndtri(positions):
+            information -= share * entr(mixture.posterior(error)[1]).sum(0) / _ENTROPY_DRAWS
+    return information

@@ -11,9 +11,10 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from probdet.data import align
 from probdet.evaluation.matching.greedy import match_greedily
 from probdet.modeling.candidates import Candidates
-from probdet.structures import AlignedDetections, Classes, GroundTruth, Images
+from probdet.structures import Classes, GroundTruth, Images, Predictions
 from probdet.structures.boxes import area
 
 
@@ -81,16 +82,13 @@ def is_correct(detections: list[Candidates], targets: list[Instances]) -> Tensor
         images=Images.of(image_ids.tolist(), [""] * len(targets)),
         classes=Classes(tuple(class_ids), tuple(map(str, class_ids))),
     )
-    aligned = AlignedDetections(
-        row=np.arange(len(label)),
-        image=image_ids.repeat([len(image) for image in detections]),
-        label=label,
+    predictions = Predictions(
+        image_id=image_ids.repeat([len(image) for image in detections]),
+        category_id=label,
         score=_joined(image.score.double() for image in detections),
         mean=_joined(image.mean.double() for image in detections),
-        covariance=None,
-        probs=None,
-        gt=gt,
     )
+    aligned = align(gt, predictions)
     return torch.from_numpy(match_greedily(aligned, aligned.score).correct).to(device)
 
 

@@ -170,7 +170,7 @@ def test_a_bad_record_is_named(fields, message, run):
             "numbers on one side and strings",
         ),
         (GT, [r | {"cls_prob": [0.5, 0.5]} for r in FOUND], "3 classes need 3 sigmoid values"),
-        (GT, [FOUND[0] | {"probdet": {"version": 2}}], "format version 2"),
+        (GT, [FOUND[0] | {"probdet": {"version": 3}}], "format version 3"),
         (GT | {"images": GT["images"][1:]}, FOUND, "annotation 0: image_id 1 is not among"),
         (GT | {"images": GT["images"] * 2}, FOUND, "are repeated"),
         (

@@ -4,7 +4,7 @@ import torch
 from scipy import integrate, stats
 
 from probdet import energy_score
-from probdet.distributions import REGION_LEVELS, moments
+from probdet.distributions import LOSSES, REGION_LEVELS, moments
 from probdet.distributions import gaussian as g
 from probdet.distributions.moments import CORNERS_FROM_CENTRE
 
@@ -70,7 +70,7 @@ def test_energy_score_agrees_with_sampling():
 def test_energy_gradient_holds_at_equal_eigenvalues_and_zero_error():
     mean = torch.tensor([[0.0, 0, 0, 0], [1, -2, 3, 0.5]], dtype=torch.float64, requires_grad=True)
     factor = torch.eye(4, dtype=torch.float64).repeat(2, 1, 1).requires_grad_()
-    loss = lambda m, f: g.LOSSES["energy"](m, f, torch.zeros(2, 4))  # noqa: E731
+    loss = lambda m, f: LOSSES["energy"](m, f, torch.zeros(2, 4))  # noqa: E731
     assert torch.autograd.gradcheck(loss, (mean, factor), atol=1e-5)
 
 
