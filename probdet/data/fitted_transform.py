@@ -1,6 +1,8 @@
 """What calibrations, certificates and embeddings share: versioned JSON, tied to one model."""
 
 import hashlib
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import msgspec
@@ -11,25 +13,43 @@ from probdet.errors import InputError, check_version
 from probdet.files import PathLike, write_text
 from probdet.structures import Metadata, Predictions
 
+# The classes are imported only when a file asks for them, since they belong to higher layers.
+# What `FittedTransform.load` reads, by a file's `format`:
+KINDS = {
+    "probdet calibration": "probdet.calibration:Calibration",
+    "probdet certificate": "probdet.calibration:Certificate",
+    "probdet embedding": "probdet.retrieval.embedding:Embedding",
+}
+# The subclasses that read a kind's earlier files, by `format` and `version`:
+EARLIER_VERSIONS = {
+    ("probdet certificate", 1): "probdet.calibration.certification:CertificateVersion1",
+}
 
-class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, tag_field="format"):
+
+class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag_field="format"):
     """Something fitted to one model's predictions, and then applied to others of that model.
 
     Each kind is a subclass with its own `tag`, and its format version is its default for `version`.
-    An earlier format of a kind is a subclass of that kind, with the earlier number as its default.
+    An earlier format is a subclass of its kind, listed in `EARLIER_VERSIONS`.
+
+    Attributes:
+        version: the version of the file format.
+        model: the name of the model that this was fitted to, as in `Metadata.model`.
     """
 
     version: int = 1
     model: str
 
     def describe(self, metadata: Metadata) -> Metadata:
-        """The metadata of predictions once this is applied. Refuses those of another model."""
+        """Return the metadata of predictions once this is applied, or refuse another model's."""
         raise NotImplementedError
 
     def apply(self, predictions: Predictions) -> Predictions:
+        """Return the transformed predictions, which must be of the model that was fitted."""
         raise NotImplementedError
 
     def check_model(self, metadata: Metadata) -> None:
+        """Raise `InputError` unless `metadata` names the model that this was fitted to."""
         if metadata.model != self.model:
             kind = str(self.__struct_config__.tag).removeprefix("probdet ")
             raise InputError(
@@ -38,14 +58,17 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, tag_field="form
                 "same model, settings and calibration, or fit a new one."
             )
 
-    @property
+    @cached_property
     def digest(self) -> str:
+        """Eight hexadecimal digits that identify the contents."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:8]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the contents as plain Python values, which `from_dict` reads."""
         return msgspec.to_builtins(self)
 
     def save(self, path: PathLike) -> None:
+        """Write a JSON file, which `load` reads."""
         write_text(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
 
     @classmethod
@@ -55,15 +78,24 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, tag_field="form
 
     @classmethod
     def from_dict(cls, contents: dict[str, Any], source: str) -> Self:
-        """`FittedTransform.from_dict` gives whichever kind the contents are."""
-        kinds = {
-            k.__struct_config__.tag: k
-            for k in (cls.__subclasses__() if cls is FittedTransform else [cls])
-        }
-        if (kind := kinds.get(str(contents.get("format")))) is None:
-            raise InputError(f"{source} is not a {' or '.join(map(str, kinds))}.")
-        version = contents.get("version")
-        kind = next((old for old in kind.__subclasses__() if old.format_version() == version), kind)
+        """Rebuild what `to_dict` gave, in any version of its format that is still read.
+
+        Args:
+            contents: a file's JSON object. A subclass takes only its own kind, and
+                `FittedTransform` takes any of `KINDS`.
+            source: the name of the file, for messages.
+
+        Returns:
+            An instance of the class that reads this format and version.
+        """
+        name, version = str(contents.get("format")), contents.get("version")
+        accepted = list(KINDS) if cls is FittedTransform else [str(cls.__struct_config__.tag)]
+        if name not in accepted:
+            raise InputError(f"{source} is not a {' or '.join(accepted)}.")
+        if isinstance(version, int | float) and (name, version) in EARLIER_VERSIONS:
+            kind = resolve_name(EARLIER_VERSIONS[name, int(version)])
+        else:
+            kind = resolve_name(KINDS[name]) if cls is FittedTransform else cls
         check_version(version, kind.format_version(), source)
         try:
             return msgspec.convert(contents, kind)
@@ -72,5 +104,6 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, tag_field="form
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Read a file that `save` wrote. `FittedTransform.load` reads any of `KINDS`."""
         contents = read_json(existing_path(path), dict, "a file that probdet fitted")
         return cls.from_dict(contents, str(path))
