@@ -5,6 +5,7 @@ example:
 """
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from probdet import file_kinds
 from probdet.cli import options
@@ -43,6 +44,9 @@ def run(args: Namespace) -> None:
         protocol=args.protocol,
         **options.alignment(args),
     )
+    for name, report in comparison.reports.items():
+        notes = [options.with_flags(note, vars(args)) for note in report.notes]
+        comparison.reports[name] = replace(report, notes=notes)
     print(comparison.table(markdown=args.markdown == "-"))
     if args.markdown not in (None, "-"):
         write_text(args.markdown, comparison.table(markdown=True) + "\n")

@@ -6,6 +6,7 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from probdet import file_kinds
 from probdet.cli import options
@@ -34,10 +35,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from probdet.evaluation import evaluate
-    from probdet.evaluation import metrics as further
+    from probdet.evaluation.metrics import chosen
 
     options.check_outputs(args, json=file_kinds.REPORT, html=file_kinds.HTML_REPORT)
-    metrics = further.chosen([name for word in args.metrics for name in word.split(",")])
+    metrics = chosen([name for word in args.metrics for name in word.split(",")])
     familiar = None
     if args.in_distribution:
         familiar = evaluate(
@@ -52,6 +53,7 @@ def run(args: Namespace) -> None:
         in_distribution=familiar,
         **options.alignment(args),
     )
+    report = replace(report, notes=[options.with_flags(note, vars(args)) for note in report.notes])
     print(report)
     if args.json:
         report.write_json(args.json)

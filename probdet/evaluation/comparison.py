@@ -45,6 +45,8 @@ SCALES = {
     # Narrow boxes are a merit only if they are right, which the proper scores judge.
     "reg_entropy": Scale(-np.inf, np.inf, ideal=None),
     "sigma": Scale(0, np.inf, ideal=None),
+    "mean_half_width_90": Scale(0, np.inf, ideal=None),
+    "gate_95": Scale(0, 1, ideal=0.95),
 }
 
 
@@ -100,7 +102,8 @@ class Comparison:
             f"{report.images} images. Differences are from {first}; * marks those whose interval "
             "excludes 0, with no correction for the number of rows. Box and class scores are of "
             f"the {self.shared_objects} objects that every file finds, each by its top-scoring "
-            "detection. Coverage is better nearer its level; entropy and sigma have no better side."
+            "detection. Coverage is better nearer its level; entropy, sigma and width have no "
+            "better side."
         )
         own = (f"{name}: {note}" for name, r in self.reports.items() for note in r.notes)
         return [method, *own]
@@ -166,10 +169,10 @@ def _without_any_fitted(
     if fitted.all():
         raise InputError(
             f"Between them, the models were fitted on all {len(fitted)} images of "
-            f"{next(iter(aligned.values())).gt.source}. Use other images, or --keep-fitted."
+            f"{next(iter(aligned.values())).gt.source}. Use other images, or `keep_fitted`."
         )
     note = (
-        f"Left out {fitted.sum()} images that one of the models was fitted on (--keep-fitted "
+        f"Left out {fitted.sum()} images that one of the models was fitted on (`keep_fitted` "
         "keeps them)."
     )
     return {name: own.on_images(~fitted).noting(note) for name, own in aligned.items()}

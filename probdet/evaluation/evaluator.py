@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from probdet.data import align, read_ground_truth, read_predictions
-from probdet.distributions.gaussian import GAUSSIAN_RADII
+from probdet.distributions.gaussian import GAUSSIAN_RADII, Gaussian
 from probdet.errors import InputError, check_choice
 from probdet.evaluation import metrics as further
 from probdet.evaluation.metrics.acceptance import acceptance
@@ -91,7 +91,6 @@ def evaluate_aligned(
     if found.gt.rules.challenge_ap:
         class_ap["challenge_AP"] = values = challenge_ap(found)
         ap = {"challenge_AP": mean(values[~np.isnan(values)]), **ap}
-    radii = predictions.metadata.radii
     sections: dict[str, Any] = {
         "protocol": protocol,
         "model": predictions.metadata.model,
@@ -99,9 +98,8 @@ def evaluate_aligned(
         "ap": ap,
         "score_threshold": score_threshold,
         "score_threshold_origin": origin,
-        "region_radii": radii or GAUSSIAN_RADII,
-        "regions_calibrated": radii is not None,
-        **probabilistic_sections(details, radii or GAUSSIAN_RADII, class_ap),
+        **_describe_regions(predictions),
+        **probabilistic_sections(details, class_ap),
         **caveats(details, predictions),
     }
     sections["further"], notes = further.compute(further.chosen(metrics), found, kept)
@@ -111,6 +109,19 @@ def evaluate_aligned(
     if in_distribution is not None:
         sections["further"]["shift"] = against_familiar(details, in_distribution.details)
     return Report(**to_builtins(sections), details=details)
+
+
+def _describe_regions(predictions: Predictions) -> dict[str, Any]:
+    """Return the report's fields that say which regions its coverage and widths are of."""
+    distribution = predictions.distribution
+    if distribution is None:
+        return {"family": None, "region_radii": GAUSSIAN_RADII, "regions_calibrated": False}
+    nominal_radii = GAUSSIAN_RADII if isinstance(distribution, Gaussian) else None
+    return {
+        "family": predictions.metadata.family,
+        "region_radii": distribution.radii or nominal_radii,
+        "regions_calibrated": distribution.calibrated,
+    }
 
 
 def _notes_on_ap(detections: AlignedDetections, limit: int) -> list[str]:
@@ -128,7 +139,7 @@ def _notes_on_ap(detections: AlignedDetections, limit: int) -> list[str]:
     if detections.gt.rules.verified_labels_missing:
         notes.append(
             "challenge_AP is null, since no verified image-level labels of this release were "
-            "found; give them with --labels. Without them a detection is scored only in images "
+            "found; give them as `labels`. Without them a detection is scored only in images "
             "with a box of its class, so AP and the count of false positives flatter the model."
         )
     return notes

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probdet.evaluation.matching.greedy import match_greedily
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     LOCALIZATION_ERROR,
@@ -54,7 +55,8 @@ class Report:
     score_threshold_origin: str
     counts: dict[str, int]
     matched: Section
-    region_radii: list[float]
+    family: str | None
+    region_radii: list[float] | None
     regions_calibrated: bool
     partitions: dict[str, Section]
     calibration: Section
@@ -103,12 +105,15 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
     used = matches.partition[:, 0] < len(_NAMES) - 1
     matches, label = matches[used], true_labels(kept, matches)[used]
     partition = matches.partition[:, 0]
+    verdicts = match_greedily(kept, kept.score)
     return {
         "row": kept.row[matches.detection],
         "detection": matches.detection,
         "object": matches.object,
         "partition": _NAMES[partition],
         "wrong_class": (partition <= DUPLICATE) & (label != kept.label[matches.detection]),
+        "correct": verdicts.correct[matches.detection],
+        "not_ignored": verdicts.not_ignored[matches.detection],
         "iou": matches.iou,
         "energy_score": scores["reg_energy"][used],
         "nll": scores["reg_nll"][used],

@@ -16,16 +16,13 @@ from probdet.structures import Predictions
 from probdet.structures.fitted_images import calibration_images
 
 
-def probabilistic_sections(
-    details: Details, radii: tuple[float, ...], class_ap: dict[str, np.ndarray]
-) -> dict[str, Any]:
+def probabilistic_sections(details: Details, class_ap: dict[str, np.ndarray]) -> dict[str, Any]:
     _, kept, matches, scores, missed = details
     gt, classes, cells = kept.gt, len(kept.gt.classes), CellMeans(kept, matches, scores)
     errors = {"cls_mce": marginal_calibration_errors(kept, matches)}
     errors["reg_ce"], errors["reg_max_ce"] = regression_calibration_errors(kept, matches)
     counts = np.bincount(matches.partition[:, 0], minlength=IGNORED + 1)
     named_counts = dict(zip((*PARTITIONS, "ignored"), counts, strict=False))
-    matched, on_object = matched_scores(scores, radii), details.on_object
     per_class = {
         "id": gt.classes.ids,
         "name": gt.classes.names,
@@ -37,12 +34,21 @@ def probabilistic_sections(
     per_tau = {"tau": TAUS, **errors, **_by_partition(cells.by_tau, cells.count.sum(2))}
     return {
         "counts": named_counts | {"missed": missed.sum()},
-        "matched": {name: mean(values[on_object]) for name, values in matched.items()},
+        "matched": _matched_section(details),
         "partitions": _by_partition(cells.overall),
         "calibration": {name: mean(values[~np.isnan(values)]) for name, values in errors.items()},
         "per_class": [_row(per_class, index) for index in range(classes)],
         "per_tau": [_row(per_tau, index) for index in range(len(TAUS))],
     }
+
+
+def _matched_section(details: Details) -> dict[str, float]:
+    """Return the plain means over all detections on an object, and the regions' median width."""
+    on_object = details.on_object
+    section = {name: mean(row[on_object]) for name, row in matched_scores(details.scores).items()}
+    half_widths = details.scores["half_width_90"][on_object]
+    section["half_width_90"] = float(np.median(half_widths)) if len(half_widths) else np.nan
+    return section
 
 
 def _by_partition(
@@ -73,7 +79,7 @@ def caveats(details: Details, predictions: Predictions) -> dict[str, Any]:
         notes.append("There are no detections.")
     if len(found) and found.probs is None:
         notes.append("The predictions have no cls_prob, so class scores and MCE are null.")
-    if len(found) and found.covariance is None:
+    if len(found) and found.predictions.covariance is None:
         notes.append("The predictions have no bbox_covar, so box scores other than MSE are null.")
     else:
         no_entropy = np.isnan(details.scores["reg_entropy"])

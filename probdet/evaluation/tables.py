@@ -15,6 +15,9 @@ LABELS = {
     "coverage_50": "in 50% region",
     "coverage_90": "in 90% region",
     "coverage_95": "in 95% region",
+    "gate_95": "in 95% gate",
+    "half_width_90": "median half-width px",
+    "mean_half_width_90": "mean half-width px",
     "cls_mce": "class MCE",
     "reg_ce": "box CE",
     "reg_max_ce": "box max CE",
@@ -23,6 +26,14 @@ LABELS = {
     "missed_share": "share missed",
 }
 PARTITION_COLUMNS = tuple(LABELS)[:7]
+REGION_COLUMNS = (
+    "coverage_50",
+    "coverage_90",
+    "coverage_95",
+    "half_width_90",
+    "mean_half_width_90",
+    "gate_95",
+)
 PARTITION_CAPTION = (
     "Counts are at IoU 0.5. Scores average over IoU 0.5 to 0.95 and classes; lower is better."
 )
@@ -72,15 +83,29 @@ def partition_rows(report: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
     return ["Partition", "count", *map(LABELS.__getitem__, PARTITION_COLUMNS)], rows
 
 
+def _regions_caption(report: dict[str, Any]) -> str:
+    if report["family"] is None:
+        return "These predictions have no box distribution."
+    if report["region_radii"] is not None:
+        regions = "calibrated radii" if report["regions_calibrated"] else "Gaussian radii"
+    else:
+        state = "calibrated" if report["regions_calibrated"] else "uncalibrated"
+        regions = f"{state} {report['family'].replace('_', ' ')}"
+    return f"The same detections; {regions}. Half-widths are those of the 90% region."
+
+
 def report_table(report: dict[str, Any]) -> str:
     ap = {key: value for key, value in report["ap"].items() if key[:2] != "AR" or key == "AR100"}
-    regions = "calibrated radii" if report["regions_calibrated"] else "Gaussian radii"
+    matched = report["matched"]
+    regions = {key: matched[key] for key in REGION_COLUMNS}
+    scores = {key: value for key, value in matched.items() if key not in regions}
     blocks = [
         f"{report['images']} images, {report['protocol']} protocol, score threshold "
         f"{number(report['score_threshold'])} ({report['score_threshold_origin']})",
         _one_row("Precision", ap),
         table(*partition_rows(report)) + f"\n{PARTITION_CAPTION}",
-        _one_row("Matched", report["matched"]) + f"\nAll detections on an object; {regions}.",
+        _one_row("Matched", scores) + "\nAll detections on an object.",
+        _one_row("Regions", regions) + f"\n{_regions_caption(report)}",
         _one_row("Calibration", report["calibration"]),
         *(_one_row(name, section) for name, section in report["further"].items()),
         "\n".join(f"Note: {escaped(note, False)}" for note in report["notes"]),

@@ -30,9 +30,9 @@ def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
     weights = np.bincount(drawn, minlength=15)[:, None].repeat(columns, 1).astype(kind)
     report = probdet.evaluate(gt, found, score_threshold=0.3)
     ours = ResampledReport(report, report.details.on_object)(weights)
-    for name, value in (
-        expected.matched | {k: expected.ap[k] for k in ("AP", "AP50", "AP75")}
-    ).items():
+    figures = expected.matched | {name: expected.ap[name] for name in ("AP", "AP50", "AP75")}
+    del figures["half_width_90"]  # a median, which comparisons do not have
+    for name, value in figures.items():
         assert ours[name][0] == pytest.approx(value), name
 
 

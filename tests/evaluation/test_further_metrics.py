@@ -8,6 +8,7 @@ from scipy.stats import multivariate_normal
 from workload import make_workload
 
 import probdet
+from probdet.distributions import Gaussian
 from probdet.evaluation.matching.assignments import _murty, best_assignment_costs
 from probdet.evaluation.metrics import pdq
 
@@ -28,7 +29,9 @@ def test_a_corners_probability_is_the_bivariate_normals(rho):
     high = (np.arange(1, 9), np.arange(1, 14))
     normal = multivariate_normal(mean, np.outer(sigma, sigma) * [[1, rho], [rho, 1]])
     expected = normal.cdf(np.stack(np.meshgrid(*high), -1), lower_limit=[0, 0])
-    np.testing.assert_allclose(pdq._between(mean, sigma, rho, (0, 0), high), expected, atol=1e-5)
+    box = Gaussian(np.tile(mean, (1, 2)), np.kron(np.eye(2), normal.cov)[None])
+    ours = pdq._corner_between(box, 0, 0, (0, 0), *high)[:-1, :-1]
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -58,7 +58,7 @@ def _challenge_ap(found: AlignedDetections) -> dict[str, Statistic]:
 def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
     _, kept, matches, scores, missed = report.details
     image, images = kept.image[matches.detection], report.images
-    values = matched_scores(scores, tuple(report.region_radii))
+    values = matched_scores(scores)
     values |= {name: scores[name] for name in CLASS_SCORES}
     false = np.bincount(image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images)
     counted = missed | ~kept.gt.crowd

@@ -1,7 +1,5 @@
 """Calibration errors of class vectors and of boxes, at each of the ten IoU thresholds."""
 
-from statistics import NormalDist
-
 import numpy as np
 
 from probdet.evaluation.matching.partitions import (
@@ -11,13 +9,12 @@ from probdet.evaluation.matching.partitions import (
     TAUS,
     Matches,
 )
-from probdet.evaluation.metrics.scores import mean, residuals, true_labels
+from probdet.evaluation.metrics.scores import mean, true_labels
 from probdet.structures import AlignedDetections
 from probdet.structures.columns import rows_by_group
 
 BINS = 15
 LEVELS = np.arange(1, BINS) / BINS
-_QUANTILES = np.array([NormalDist().inv_cdf(level) for level in LEVELS])
 _VALUES_PER_BLOCK = 1 << 19
 
 
@@ -92,25 +89,20 @@ def regression_calibration_errors(
     """
     errors = np.full((2, len(TAUS)), np.nan)
     matches = matches[(matches.partition <= LOCALIZATION_ERROR).any(1)]
-    z = standard_errors(found, matches)
-    if z is not None:
-        cell = (true_labels(found, matches)[:, None] * 4 + np.arange(4)) * BINS
-        cell += _QUANTILES.searchsorted(z, "right")
-        for tau, partition in enumerate(matches.partition.T):
-            counts = np.bincount(
-                cell[partition <= LOCALIZATION_ERROR].ravel(),
-                minlength=len(found.gt.classes) * 4 * BINS,
-            )
-            below = counts.reshape(-1, BINS).cumsum(1)
-            below = below[below[:, -1] > 0]
-            gap = (below[:, :-1] / below[:, -1:] - LEVELS) ** 2
-            errors[:, tau] = mean(gap.mean(1)), mean(gap.max(1))
+    distribution = found.distribution
+    if distribution is None or not len(matches):
+        return errors[0], errors[1]
+    cdf = distribution[matches.detection].edge_cdf(found.gt.box[matches.object])
+    if np.isnan(cdf).any():  # an edge has no spread at all
+        return errors[0], errors[1]
+
+    cell = (true_labels(found, matches)[:, None] * 4 + np.arange(4)) * BINS
+    cell += LEVELS.searchsorted(cdf, "right")
+    cells = len(found.gt.classes) * 4 * BINS
+    for tau, partition in enumerate(matches.partition.T):
+        counts = np.bincount(cell[partition <= LOCALIZATION_ERROR].ravel(), minlength=cells)
+        below = counts.reshape(-1, BINS).cumsum(1)
+        below = below[below[:, -1] > 0]
+        gap = (below[:, :-1] / below[:, -1:] - LEVELS) ** 2
+        errors[:, tau] = mean(gap.mean(1)), mean(gap.max(1))
     return errors[0], errors[1]
-
-
-def standard_errors(found: AlignedDetections, matches: Matches) -> np.ndarray | None:
-    """(R, 4) each edge's error in sigmas, or None if some sigma is missing or zero."""
-    if found.covariance is None:
-        return None
-    variance = found.covariance.diagonal(0, 1, 2)[matches.detection]
-    return residuals(found, matches) / np.sqrt(variance) if (variance > 0).all() else None

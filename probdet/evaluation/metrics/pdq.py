@@ -1,6 +1,7 @@
 """Probability-based detection quality (Hall et al. 2020). From 0 to 1, the best.
 
-A detection gives each pixel the probability P of lying between its two Gaussian corners.
+A detection gives each pixel the probability P of lying between its two uncertain corners,
+which the metric takes to be independent.
 Windows are (left, top, right, bottom) in whole pixels, with right and bottom excluded.
 """
 
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.special import ndtr, ndtri
 from ultrafast_pycocotools import mask as rle
 
+from probdet.distributions import BoxDistribution
 from probdet.errors import InputError
 from probdet.evaluation.metrics import Undefined
 from probdet.progress import progress
@@ -21,8 +22,6 @@ from probdet.structures.columns import rows_by_group
 _FLOOR = 0.0027  # smaller probabilities count as 0
 _EPSILON = 1e-14
 _MIN_SPATIAL = 1e-8
-_MAX_CORRELATION = 0.999
-_REACH = -ndtri(_FLOOR)  # in sigmas
 
 Window = tuple[int, int, int, int]
 
@@ -46,7 +45,7 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
     """Against boxes, and against masks too if the ground truth has any."""
     gt = kept.gt
     if not (gt.images.width * gt.images.height)[kept.image].all():
-        raise Undefined("it needs image sizes; add them to the ground truth, or give --images")
+        raise Undefined("it needs image sizes; add them to the ground truth, or give `images`")
     kinds = ["pdq_boxes"] + ["pdq_masks"] * (gt.mask is not None and any(gt.mask))
     totals = np.zeros((len(kinds), 4))
     rows = zip(
@@ -80,13 +79,15 @@ def _image_totals(
     found: AlignedDetections, gt: GroundTruth, size: tuple[int, int], kinds: int
 ) -> np.ndarray:
     """For boxes and then masks: the true positives, and their sums of the three qualities."""
-    assert found.probs is not None and found.covariance is not None
+    distribution = found.distribution
+    assert found.probs is not None and distribution is not None
     objects = [_from_box(box, size) for box in gt.box]
     if kinds > 1 and gt.mask is not None:
         objects += [
             _from_mask(m, size, gt.source) or box for m, box in zip(gt.mask, objects, strict=True)
         ]
-    heats = (_heat(mean, cov, size) for mean, cov in zip(found.mean, found.covariance, strict=True))
+    windows = _windows(distribution, size)
+    heats = (_heat(distribution, row, window, size) for row, window in enumerate(windows))
     qualities = np.array([[_spatial_quality(heat, obj) for obj in objects] for heat in heats])
     label, totals = found.probs[:, gt.label].astype(float), []
     for spatial in np.hsplit(qualities, kinds):
@@ -128,44 +129,42 @@ def _from_mask(segmentation: Any, size: tuple[int, int], source: str) -> _Object
     )
 
 
-def _heat(mean: np.ndarray, covariance: np.ndarray, size: tuple[int, int]) -> _Heat:
-    sigma = np.sqrt(covariance.diagonal().clip(min=1e-12))
-    left, top = np.floor(mean[:2] - _REACH * sigma[:2] - 1).clip(0, size).astype(int).tolist()
-    right, bottom = np.ceil(mean[2:] + _REACH * sigma[2:] + 2).clip(0, size).astype(int).tolist()
+def _windows(distribution: BoxDistribution, size: tuple[int, int]) -> list[Window]:
+    """Return for each detection a window outside of which P is below the floor."""
+    near = np.floor(distribution.edge_quantile(_FLOOR)[:, :2] - 1).clip(0, size)
+    far = np.ceil(distribution.edge_quantile(1 - _FLOOR)[:, 2:] + 2).clip(near, size)
+    return list(map(tuple, np.hstack([near, far]).astype(int).tolist()))
+
+
+def _heat(distribution: BoxDistribution, row: int, window: Window, size: tuple[int, int]) -> _Heat:
+    """Return the heat map of one detection, in an image of `size` (width, height)."""
+    left, top, right, bottom = window
     x, y = np.arange(left, right), np.arange(top, bottom)
-    rho = covariance[[0, 2], [1, 3]] / (sigma[::2] * sigma[1::2])
-    p = _between(mean[:2], sigma[:2], rho[0], (0, 0), (x + 1, y + 1))
-    # The far corner, mirrored so that its fixed limit is the lower one too.
-    p *= _between(-mean[2:], sigma[2:], rho[1], (1 - size[0], 1 - size[1]), (1 - x, 1 - y))
-    p *= p >= _FLOOR  # each factor is at most 1, so this covers their floors too
-    outside = np.log((1 + _EPSILON) - np.minimum(p, 1, out=p))
-    inside = np.log1p(p.astype(np.float32) * np.float32(1 / _EPSILON))
-    return _Heat((left, top, right, bottom), inside, outside, outside.sum())
+    probability = _corner_between(distribution, row, 0, (0, 0), x + 1, y + 1)
+    probability *= _corner_between(distribution, row, 1, (size[0] - 1, size[1] - 1), x - 1, y - 1)
+    probability *= probability >= _FLOOR  # each factor is at most 1, so this covers their floors
+    outside = np.log((1 + _EPSILON) - np.minimum(probability, 1, out=probability))
+    inside = np.log1p(probability.astype(np.float32) * np.float32(1 / _EPSILON))
+    return _Heat(window, inside, outside, outside.sum())
 
 
-def _between(
-    mean: np.ndarray,
-    sigma: np.ndarray,
-    rho: float,
-    low: tuple[int, int],
-    high: tuple[np.ndarray, np.ndarray],
+def _corner_between(
+    distribution: BoxDistribution,
+    row: int,
+    corner: int,
+    limit: tuple[int, int],
+    x: np.ndarray,
+    y: np.ndarray,
 ) -> np.ndarray:
-    """(H, W) Pr(low < corner < high) for a 2-D Gaussian, as one matrix product.
+    """Return the probability that a corner lies between the point `limit` and each grid point.
 
-    Given a common factor z, x and y are independent; the trapezoid rule integrates over z.
+    Returns:
+        (H + 1, W + 1). The last row and column are those of the limit itself, and hold 0.
     """
-    strength = min(abs(rho), _MAX_CORRELATION)
-    shared, own = math.sqrt(strength), math.sqrt(1 - strength)
-    step = own / math.sqrt(1 + strength)
-    z = step * np.arange(-(steps := int(7.5 / step)), steps + 1)
-    weight = np.exp(-(z**2) / 2)
-
-    def given_z(axis: int, sign: float) -> np.ndarray:
-        limits = (np.append(high[axis], low[axis]) - mean[axis]) / (sigma[axis] * own)
-        below = ndtr(limits[:, None] - (sign * shared / own) * z)
-        return (below[:-1] - below[-1]).clip(min=0)
-
-    return (given_z(1, math.copysign(1, rho)) * (weight / weight.sum())) @ given_z(0, 1).T
+    cdf = distribution.corner_cdf(row, corner, np.append(x, limit[0]), np.append(y, limit[1]))
+    cdf -= cdf[-1].copy()
+    cdf -= cdf[:, -1:].copy()
+    return cdf
 
 
 def _spatial_quality(heat: _Heat, obj: _Object) -> float:

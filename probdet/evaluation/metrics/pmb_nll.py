@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from probdet.distributions import gaussian
+from probdet.distributions import BoxDistribution
 from probdet.evaluation.matching.assignments import best_assignment_costs
 from probdet.evaluation.metrics import Undefined
 from probdet.evaluation.metrics.scores import mean
@@ -20,9 +20,9 @@ _NEGLIGIBLE = 12.0  # all the assignments this much worse than the best add unde
 
 def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
     """Over all detections. An image whose objects cannot all be explained is infinite."""
-    assert everything.covariance is not None
-    gt, factor = everything.gt, gaussian.cholesky(everything.covariance)
-    if np.isnan(factor).any():
+    gt, distribution = everything.gt, everything.distribution
+    assert distribution is not None
+    if np.isnan(distribution.log_prob(everything.mean)).any():
         raise Undefined("some covariances are singular")
     rows = zip(
         rows_by_group(everything.image, len(gt.images)),
@@ -31,7 +31,7 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
     )
     values = np.array(
         [
-            _image_nll(everything[found], factor[found], gt.box[objects], gt.label[objects])
+            _image_nll(everything[found], distribution[found], gt.box[objects], gt.label[objects])
             for found, objects in progress(rows, "PMB-NLL", total=len(gt.images))
         ]
     )
@@ -42,7 +42,7 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
 
 
 def _image_nll(
-    found: AlignedDetections, factor: np.ndarray, boxes: np.ndarray, labels: np.ndarray
+    found: AlignedDetections, distribution: BoxDistribution, boxes: np.ndarray, labels: np.ndarray
 ) -> float:
     assert found.probs is not None
     probs = found.probs.astype(float).clip(_CLIP, 1 - _CLIP)
@@ -55,7 +55,7 @@ def _image_nll(
         return base
 
     # (objects, detections): the log of p(class) f(box).
-    log_density = -gaussian.negative_log_likelihood(boxes[:, None] - found.mean, factor)
+    log_density = distribution.log_prob(boxes[:, None])
     log_joint = log_density + np.log(foreground[:, labels].T)
     intensity = log_joint[:, weak] + np.log(exists[weak] / foreground[weak].sum(1))
     # Each object also has a column of its own, which stands for the Poisson part.

@@ -1,15 +1,18 @@
 """Proper scores for each matched detection, and their averages. Lower is better throughout."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
-from probdet import distributions
-from probdet.distributions import gaussian
+from probdet.distributions import REGION_LEVELS, BoxDistribution, Gaussian
+from probdet.distributions.gaussian import edge_sigma
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE, PARTITIONS, TAUS, Matches
 from probdet.structures import AlignedDetections
+from probdet.threads import WORKERS
 
-Scores = dict[str, np.ndarray]  # (R,) each; NaN where a score is not defined
+Scores = dict[str, np.ndarray]  # a row for each of R matches; NaN where a score is not defined
 ClassScores = Callable[[np.ndarray, np.ndarray, bool], Scores]
 
 CLASS_SCORES = ("cls_nll", "cls_brier")
@@ -17,6 +20,7 @@ TARGET_SCORES = ("reg_nll", "reg_energy", "reg_mse")  # these need an object
 SPREAD_SCORES = ("reg_entropy", "sigma")
 
 _BLOCK = 2048  # rows whose quadrature nodes stay in the processor's cache
+_ROUNDING = 1e-12  # a box on a region's very border lies inside it
 
 
 def true_labels(found: AlignedDetections, matches: Matches) -> np.ndarray:
@@ -31,23 +35,66 @@ def residuals(found: AlignedDetections, matches: Matches) -> np.ndarray:
 
 
 def score_matches(
-    found: AlignedDetections, matches: Matches, class_scores: ClassScores, jitter: float
+    detections: AlignedDetections, matches: Matches, class_scores: ClassScores, jitter: float
 ) -> Scores:
-    """Score each row of `matches`. `class_scores` and `jitter` are those of a `Protocol`."""
-    names = (*CLASS_SCORES, *TARGET_SCORES, *SPREAD_SCORES, "mahalanobis")
-    scores = {name: np.full(len(matches), np.nan) for name in names}
-    label, residual = true_labels(found, matches), residuals(found, matches)
-    scores["reg_mse"] = (residual**2).mean(1)
-    for start in range(0, len(matches), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        rows, values = matches.detection[block], Scores()
-        if found.probs is not None:
-            values |= class_scores(found.probs[rows], label[block], found.softmax)
-        if found.covariance is not None:
-            values |= _box_scores(residual[block], found.covariance[rows] + jitter * np.eye(4))
+    """Score each row of `matches` against its object, or against background.
+
+    Args:
+        class_scores, jitter: those of the `Protocol`.
+
+    Returns:
+        (R,) for each of `CLASS_SCORES`, `TARGET_SCORES` and `SPREAD_SCORES`. Rows on an object also
+        have `region_level`, (R,), the level of the smallest region that holds the true box;
+        `gate_level`, (R,), the same for a plain Gaussian with the predictions' covariance; and
+        `half_width_90`, (R, 4), half the extent of the 90% region on each edge, in pixels.
+    """
+    names = (*CLASS_SCORES, *TARGET_SCORES, *SPREAD_SCORES, "region_level", "gate_level")
+    scores = {name: np.full(len(matches), np.nan) for name in (*names, "mahalanobis")}
+    scores["half_width_90"] = np.full((len(matches), 4), np.nan)
+    scores["reg_mse"] = (residuals(detections, matches) ** 2).mean(1)
+    label = true_labels(detections, matches)
+    distribution, covariance = detections.distribution, detections.covariance
+    if jitter and isinstance(distribution, Gaussian):
+        covariance = distribution.covariance + jitter * np.eye(4)
+        distribution = replace(distribution, covariance=covariance)
+
+    def store(rows: np.ndarray, values: Scores) -> None:
         for name, value in values.items():
-            scores[name][block] = value
+            scores[name][rows] = value
+
+    def score_block(start: int) -> None:
+        rows = np.arange(start, min(start + _BLOCK, len(matches)))
+        chosen = matches.detection[rows]
+        if detections.probs is not None:
+            store(rows, class_scores(detections.probs[chosen], label[rows], detections.softmax))
+        if distribution is None or covariance is None:
+            return
+        scores["reg_entropy"][rows] = distribution[chosen].entropy()
+        scores["sigma"][rows] = edge_sigma(covariance[chosen]).mean(1)
+        rows = rows[matches.object[rows] >= 0]
+        if len(rows):
+            chosen, true_boxes = matches.detection[rows], detections.gt.box[matches.object[rows]]
+            store(rows, _box_scores(distribution[chosen], covariance[chosen], true_boxes))
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(score_block, range(0, len(matches), _BLOCK)))
     return scores
+
+
+def _box_scores(
+    distribution: BoxDistribution, covariance: np.ndarray, true_boxes: np.ndarray
+) -> Scores:
+    """Return the scores that only detections on an object have."""
+    low, high = distribution.region_bounds(0.9)
+    as_a_tracker_sees_it = Gaussian(distribution.box, covariance)
+    return {
+        "reg_energy": distribution.energy_score(true_boxes),
+        "reg_nll": -distribution.log_prob(true_boxes),
+        "region_level": distribution.region_level(true_boxes),
+        "gate_level": as_a_tracker_sees_it.region_level(true_boxes),
+        "mahalanobis": as_a_tracker_sees_it.mahalanobis(true_boxes),
+        "half_width_90": (high - low) / 2,
+    }
 
 
 def proper_class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores:
@@ -71,21 +118,6 @@ def class_entropy(probs: np.ndarray, softmax: bool) -> np.ndarray:
     if not softmax:
         probs = np.stack([probs.max(1), 1 - probs.max(1)], 1)
     return -(probs * np.log(probs.clip(min=1e-12))).sum(1, dtype=float)
-
-
-def _box_scores(residual: np.ndarray, covariance: np.ndarray) -> Scores:
-    factor, on_object = gaussian.cholesky(covariance), ~np.isnan(residual[:, 0])
-    energy = np.full(len(residual), np.nan)
-    energy[on_object] = distributions.energy_score(
-        residual[on_object], covariance[on_object], np.zeros(4)
-    )
-    return {
-        "reg_energy": energy,
-        "reg_nll": gaussian.negative_log_likelihood(residual, factor),
-        "mahalanobis": np.sqrt(gaussian.mahalanobis_squared(residual, factor)),
-        "reg_entropy": gaussian.entropy(factor),
-        "sigma": np.sqrt(covariance.diagonal(0, 1, 2).clip(min=0)).mean(1),
-    }
 
 
 def partition_scores(partition: int) -> tuple[str, ...]:
@@ -127,14 +159,19 @@ def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
     return total / np.where(count, count, np.nan)
 
 
-def matched_scores(scores: Scores, radii: tuple[float, ...]) -> Scores:
-    """The per-row values whose plain means make up the report's `matched` section."""
-    distance = scores["mahalanobis"]
-    inside = {
-        f"coverage_{round(100 * level)}": np.where(np.isnan(distance), np.nan, distance <= radius)
-        for level, radius in zip(distributions.REGION_LEVELS, radii, strict=True)
-    }
-    return {name: scores[name] for name in ("reg_energy", "reg_nll", *SPREAD_SCORES)} | inside
+def matched_scores(scores: Scores) -> Scores:
+    """Return the (R,) values whose plain means stand in the report's `matched` section."""
+    values = {name: scores[name] for name in ("reg_energy", "reg_nll", *SPREAD_SCORES)}
+    for level in REGION_LEVELS:
+        values[f"coverage_{round(100 * level)}"] = _is_inside(scores["region_level"], level)
+    values["gate_95"] = _is_inside(scores["gate_level"], 0.95)
+    values["mean_half_width_90"] = scores["half_width_90"].mean(1)
+    return values
+
+
+def _is_inside(box_levels: np.ndarray, level: float) -> np.ndarray:
+    """Return 1 for boxes in the region of `level`, 0 for others, and NaN where there is none."""
+    return np.where(np.isnan(box_levels), np.nan, box_levels <= level + _ROUNDING)
 
 
 def mean(values: np.ndarray | list[float]) -> float:

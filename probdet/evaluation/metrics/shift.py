@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from probdet.distributions import gaussian
+from probdet.distributions import Gaussian
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE
 from probdet.evaluation.metrics.scores import class_entropy, mean
 from probdet.evaluation.report import Details
-from probdet.structures import AlignedDetections
 
 
 def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
@@ -21,7 +20,7 @@ def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
 def against_familiar(shifted: Details, familiar: Details) -> dict[str, float]:
     """Over kept detections. An AUROC above 0.5 means more doubt on the shifted images."""
     kept = shifted.kept
-    ours, theirs = _doubts(kept), _doubts(familiar.kept)
+    ours, theirs = _uncertainties(shifted), _uncertainties(familiar)
     # With no object of the model's classes, every detection is false, verified class or not.
     false = (shifted.matches.partition[:, 0] == FALSE_POSITIVE).sum() if len(kept.gt) else len(kept)
     return {
@@ -31,10 +30,14 @@ def against_familiar(shifted: Details, familiar: Details) -> dict[str, float]:
     }
 
 
-def _doubts(kept: AlignedDetections) -> dict[str, np.ndarray]:
-    cls_entropy = reg_entropy = np.full(len(kept), np.nan)
+def _uncertainties(details: Details) -> dict[str, np.ndarray]:
+    """Return three measures, (N,) each, that grow with a kept detection's uncertainty."""
+    kept, distribution = details.kept, details.kept.distribution
+    cls_entropy, reg_entropy = np.full((2, len(kept)), np.nan)
     if kept.probs is not None:
         cls_entropy = class_entropy(kept.probs, kept.softmax)
-    if kept.covariance is not None:
-        reg_entropy = gaussian.entropy(gaussian.cholesky(kept.covariance))
+    if isinstance(distribution, Gaussian):  # whose scores may include a protocol's jitter
+        reg_entropy = distribution.entropy()
+    else:
+        reg_entropy[details.matches.detection] = details.scores["reg_entropy"]
     return {"score": -kept.score, "cls_entropy": cls_entropy, "reg_entropy": reg_entropy}
