@@ -22,8 +22,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
 import probdet
-from probdet import distributions
-from probdet.distributions import gaussian
+from probdet.distributions import Gaussian
 from probdet.engine.config import load_config
 from probdet.engine.datasets import load_datasets
 from probdet.engine.head_fit import Observations, fit_head, observe
@@ -111,12 +110,11 @@ def head_scores(cfg: CfgNode, fit: Observations, scored: Observations) -> np.nda
     with torch.no_grad():
         mean, covariance = model.gaussians(scored.coded.to(model.device))
     assert covariance is not None
-    residual, matrix = (x.cpu().double().numpy() for x in (mean.cpu() - scored.target, covariance))
-    factor = gaussian.cholesky(matrix)
-    inside = gaussian.mahalanobis_squared(residual, factor) <= gaussian.GAUSSIAN_RADII[1] ** 2
-    energy = distributions.energy_score(residual, matrix, np.zeros(4))
-    nll = gaussian.negative_log_likelihood(residual, factor)
-    return np.column_stack([energy, nll, gaussian.entropy(factor), inside])
+    distribution = Gaussian(mean.cpu().double().numpy(), covariance.cpu().double().numpy())
+    true_boxes = scored.target.double().numpy()
+    energy, nll = distribution.energy_score(true_boxes), -distribution.log_prob(true_boxes)
+    inside = distribution.region_level(true_boxes) <= 0.9
+    return np.column_stack([energy, nll, distribution.entropy(), inside])
 
 
 def detr_tables(data: Path, out: Path) -> str:

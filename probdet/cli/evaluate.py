@@ -35,13 +35,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from probdet.evaluation import evaluate
-    from probdet.evaluation.metrics import chosen
+    from probdet.evaluation.metrics import canonical_names
 
     options.check_outputs(args, json=file_kinds.REPORT, html=file_kinds.HTML_REPORT)
-    metrics = chosen([name for word in args.metrics for name in word.split(",")])
-    familiar = None
+    metrics = canonical_names([name for word in args.metrics for name in word.split(",")])
+    in_distribution = None
     if args.in_distribution:
-        familiar = evaluate(
+        in_distribution = evaluate(
             *args.in_distribution, score_threshold=args.score_threshold, protocol=args.protocol
         )
     report = evaluate(
@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
         score_threshold=args.score_threshold,
         protocol=args.protocol,
         metrics=metrics,
-        in_distribution=familiar,
+        in_distribution=in_distribution,
         **options.alignment(args),
     )
     report = replace(report, notes=[options.with_flags(note, vars(args)) for note in report.notes])

@@ -1,4 +1,4 @@
-"""Scoring predictions against ground truth. Needs no deep-learning library."""
+"""This package scores predictions against ground truth, with no deep-learning library."""
 
 from probdet.evaluation.evaluator import evaluate
 from probdet.evaluation.report import Report

@@ -52,12 +52,15 @@ SCALES = {
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """
+    """Several sets of predictions side by side. Printing it shows a table and conclusions.
+
     Attributes:
+        reports: each set's own report, by name. The first is the baseline.
         metrics: by metric and then by name: `value`, `low` and `high`. All but the first also have
             a `difference` from the first, with those three and whether it is `significant`, and
             `better`: the name of the better of the two, or None if neither is shown to be.
         shared_objects: how many objects all sets find. Box and class scores are of these.
+        resamples, confidence: the number of resamples, and the intervals' level.
     """
 
     reports: dict[str, Report]
@@ -67,14 +70,19 @@ class Comparison:
     confidence: float
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures and each set's report, as the JSON has them."""
         reports = {name: report.to_dict() for name, report in self.reports.items()}
         return {"version": 1, **vars(self), "reports": reports}
 
     def rows(self) -> tuple[list[str], list[list[str]]]:
+        """Return the table's header and rows."""
         first, *others = self.reports
         header = ["Metric", first]
         thresholds = ["score threshold", number(self.reports[first].score_threshold)]
-        rows = {key: [LABELS.get(key, key), estimate(e[first])] for key, e in self.metrics.items()}
+        rows = {
+            key: [LABELS.get(key, key), estimate(entries[first])]
+            for key, entries in self.metrics.items()
+        }
         for name in others:
             header += [name, "difference", "better"]
             thresholds += [number(self.reports[name].score_threshold), "", ""]
@@ -87,7 +95,10 @@ class Comparison:
         """Yield sentences on where each set is better than the first, and where the first is."""
         first, *others = self.reports
         for name in others:
-            better = {LABELS.get(key, key): e[name]["better"] for key, e in self.metrics.items()}
+            better = {
+                LABELS.get(key, key): entries[name]["better"]
+                for key, entries in self.metrics.items()
+            }
             if not any(better.values()):
                 yield f"Neither {first} nor {name} is better in any figure, beyond chance."
             for winner, loser in ((name, first), (first, name)):
@@ -96,6 +107,7 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
+        """The method in words, and then each report's notes."""
         first, report = next(iter(self.reports.items()))
         method = (
             f"{self.confidence:.0%} intervals from {self.resamples} paired resamples of "
@@ -105,10 +117,13 @@ class Comparison:
             "detection. Coverage is better nearer its level; entropy, sigma and width have no "
             "better side."
         )
-        own = (f"{name}: {note}" for name, r in self.reports.items() for note in r.notes)
-        return [method, *own]
+        notes = [method]
+        for name, report in self.reports.items():
+            notes += [f"{name}: {note}" for note in report.notes]
+        return notes
 
     def table(self, markdown: bool = False) -> str:
+        """Return the table, conclusions and notes, as plain text or Markdown."""
         sentences = (escaped(text, markdown) for text in (*self.conclusions(), *self.notes))
         return "\n\n".join([table(*self.rows(), markdown), *sentences])
 
@@ -131,19 +146,29 @@ def compare(
     """Compare each set of predictions with the first, on the same images and the same objects.
 
     Args:
+        gt: the annotations, or their file.
         predictions: two or more sets, with names if given as a mapping.
         resamples, confidence, seed: of the bootstrap over images.
         images, class_map, keep_fitted, options: as for `evaluate`. Images that any of the models
             was fitted on are left out for all.
+
+    Returns:
+        Each figure with its interval, and its paired difference from the first set's.
+
+    Example:
+        >>> files = ["baseline.parquet", "test.parquet"]
+        >>> comparison = probdet.compare("test.json", files)  # doctest: +SKIP
+        >>> comparison.metrics["reg_energy"]["test"]["better"]  # doctest: +SKIP
     """
     if len(predictions) < 2 or resamples < 20 or not 0 < confidence < 1:
         raise InputError(
-            "Give two or more predictions, 20 or more resamples and a confidence below 1."
+            "Give two or more predictions, 20 or more `resamples` and a `confidence` below 1."
         )
     named = predictions if isinstance(predictions, Mapping) else _named(predictions)
-    gt, sets = read_ground_truth(gt), {name: read_predictions(p) for name, p in named.items()}
+    gt = read_ground_truth(gt)
+    sets = {name: read_predictions(source) for name, source in named.items()}
     check_has_images(gt)
-    aligned = {name: align(gt, p, images, class_map, keep_fitted=True) for name, p in sets.items()}
+    aligned = {name: align(gt, sets[name], images, class_map, keep_fitted=True) for name in sets}
     if not keep_fitted:
         aligned = _without_any_fitted(aligned, sets)
     reports = {name: evaluate_aligned(aligned[name], sets[name], **options) for name in sets}
@@ -155,7 +180,7 @@ def compare(
     }
     first, metrics = next(iter(reports)), {}
     for key in figures[first]:
-        values = {name: own[key] for name, own in figures.items()}
+        values = {name: figures[name][key] for name in reports}
         metrics[key] = _entries(values, SCALES[key], confidence, reports[first].images)
     return Comparison(reports, to_builtins(metrics), len(rows[first]), resamples, confidence)
 
@@ -163,6 +188,7 @@ def compare(
 def _without_any_fitted(
     aligned: dict[str, AlignedDetections], sets: dict[str, Predictions]
 ) -> dict[str, AlignedDetections]:
+    """Leave out, for all sets, the images that any of their models was fitted on."""
     fitted = np.any([fitted_images(aligned[name].gt.images, sets[name]) for name in sets], 0)
     if not fitted.any():
         return aligned
@@ -175,11 +201,11 @@ def _without_any_fitted(
         f"Left out {fitted.sum()} images that one of the models was fitted on (`keep_fitted` "
         "keeps them)."
     )
-    return {name: own.on_images(~fitted).noting(note) for name, own in aligned.items()}
+    return {name: aligned[name].on_images(~fitted).noting(note) for name in aligned}
 
 
 def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]:
-    """For each report, its rows of `matches` on the objects that every report has a row on.
+    """Return each report's rows of `matches` on the objects that every report has a row on.
 
     An object's row is that of its top-scoring detection, which no threshold can exchange for
     another, and no increasing map of the scores.
@@ -193,13 +219,13 @@ def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]
         rows[name] = candidates[top]
         # Objects are known by image and box, since mapping the classes can renumber them.
         places[name] = list(map(tuple, np.c_[kept.gt.image, kept.gt.box][objects[top]].tolist()))
-    shared = sorted(set.intersection(*(set(own) for own in places.values())))
+    shared = sorted(set.intersection(*map(set, places.values())))
     row_at = {name: dict(zip(places[name], rows[name], strict=True)) for name in reports}
     return {name: np.array([row_at[name][place] for place in shared], int) for name in reports}
 
 
 def _figures(report: Report, rows: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
-    """For each metric, its value and then those in the resamples."""
+    """Return for each metric its value and then those in the resamples."""
     resampled = ResampledReport(report, rows)
     once, drawn = np.ones((report.images, 1)), resampling.resamples(report.images, resamples, seed)
     blocks = [resampled(weights) for weights in chain([once], drawn)]
@@ -209,23 +235,23 @@ def _figures(report: Report, rows: np.ndarray, resamples: int, seed: int) -> dic
 def _entries(
     values: dict[str, np.ndarray], scale: Scale, confidence: float, images: int
 ) -> dict[str, dict[str, Any]]:
-    """One metric of `Comparison.metrics`, from each set's value and resampled values."""
+    """Return one metric of `Comparison.metrics`, from each set's value and resampled values."""
 
     def interval(series: np.ndarray) -> resampling.Interval:
         return resampling.interval(series[0], series[1:], confidence, images)
 
     entries: dict[str, dict[str, Any]] = {
-        name: interval(own).within(scale.least, scale.most)._asdict()
-        for name, own in values.items()
+        name: interval(series).within(scale.least, scale.most)._asdict()
+        for name, series in values.items()
     }
     (first, baseline), *others = values.items()
     span = scale.most - scale.least
-    for name, own in others:
-        gaps = np.where(np.isclose(own, baseline, rtol=_ROUNDING, atol=0), 0, own - baseline)
+    for name, series in others:
+        gaps = np.where(np.isclose(series, baseline, rtol=_ROUNDING, atol=0), 0, series - baseline)
         gap, better = interval(gaps).within(-span, span), None
         if gap.excludes_zero and scale.ideal is not None:
             # The larger of two figures is nearer the ideal if their midpoint lies below it.
-            midpoint = interval((own + baseline) / 2)
+            midpoint = interval((series + baseline) / 2)
             if not midpoint.low <= scale.ideal <= midpoint.high:
                 better = name if (gap.value > 0) == (midpoint.value < scale.ideal) else first
         entries[name]["difference"] = {**gap._asdict(), "significant": gap.excludes_zero}
@@ -234,8 +260,8 @@ def _entries(
 
 
 def _named(sets: Sequence[PathLike | Predictions]) -> dict[str, PathLike | Predictions]:
-    """By the shortest kind of name that tells them apart."""
-    paths = [Path(p.source if isinstance(p, Predictions) else p) for p in sets]
+    """Return the sets under the shortest kind of name that tells them apart."""
+    paths = [Path(each.source if isinstance(each, Predictions) else each) for each in sets]
     root = os.path.commonpath([path.absolute().parent for path in paths])
     for names in (
         [path.stem for path in paths],

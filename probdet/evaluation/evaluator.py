@@ -1,4 +1,4 @@
-"""From ground truth and predictions to a report."""
+"""The evaluator, which turns ground truth and predictions into a report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 
 from probdet.data import align, read_ground_truth, read_predictions
-from probdet.distributions.gaussian import GAUSSIAN_RADII, Gaussian
 from probdet.errors import InputError, check_choice
-from probdet.evaluation import metrics as further
-from probdet.evaluation.metrics.acceptance import acceptance
+from probdet.evaluation import metrics as optional_metrics
+from probdet.evaluation import sections
 from probdet.evaluation.metrics.challenge_ap import challenge_ap
-from probdet.evaluation.metrics.coco_ap import LIMIT, CocoEvaluation, is_crowded
+from probdet.evaluation.metrics.coco_ap import CocoEvaluation
 from probdet.evaluation.metrics.scores import mean, score_matches
 from probdet.evaluation.metrics.shift import against_familiar
 from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Details, Report, to_builtins
-from probdet.evaluation.sections import caveats, probabilistic_sections
 from probdet.files import PathLike
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
 
@@ -33,17 +31,30 @@ def evaluate(
     class_map: Mapping[str, str] | None = None,
     keep_fitted: bool = False,
 ) -> Report:
-    """Score any detector's predictions.
+    """Score any detector's predictions: AP, proper scores, coverage and calibration errors.
 
     Args:
-        score_threshold: by default, the one with the best F1 over all classes together.
+        gt: the annotations, or their file.
+        predictions: the detections, or their file. Scores that they do not allow, such as box
+            scores without a covariance, are None, and a note says why.
+        score_threshold: detections below it count only for AP, oLRP and PMB-NLL. By default it is
+            the threshold with the best F1 over all classes together.
         protocol: "default", or "harakeh2021" for comparing with published tables.
-        metrics: further metrics by name, or ["all"].
+        metrics: any of "olrp", "laece", "pdq" and "pmb_nll", or "all". They appear under `further`.
         in_distribution: the same model's report on familiar images. It gives the default score
             threshold, and the `shift` section under `further`.
-        images, class_map, keep_fitted: see `probdet.data.align`.
+        images: the image folder, for sizes that neither file has.
+        class_map: the ground truth's name for each class that the model names otherwise.
+        keep_fitted: whether to score images that the model records having been fitted on.
+
+    Returns:
+        The report. Printing it shows its tables.
+
+    Example:
+        >>> report = probdet.evaluate("test.json", "test.parquet")  # doctest: +SKIP
+        >>> report.ap["AP"], report.matched["coverage_90"]  # doctest: +SKIP
     """
-    gt = read_ground_truth(gt, masks="pdq" in further.chosen(metrics))
+    gt = read_ground_truth(gt, masks="pdq" in optional_metrics.canonical_names(metrics))
     predictions = read_predictions(predictions)
     check_has_images(gt)
     return evaluate_aligned(
@@ -57,12 +68,13 @@ def evaluate(
 
 
 def check_has_images(gt: GroundTruth) -> None:
+    """Raise an InputError if the ground truth lists no images."""
     if not len(gt.images):
         raise InputError(f"{gt.source} lists no images.")
 
 
 def evaluate_aligned(
-    found: AlignedDetections,
+    detections: AlignedDetections,
     predictions: Predictions,
     *,
     score_threshold: float | None = None,
@@ -70,76 +82,53 @@ def evaluate_aligned(
     metrics: Sequence[str] = (),
     in_distribution: Report | None = None,
 ) -> Report:
-    """As `evaluate`, for `predictions` that `align` has already joined to their ground truth."""
+    """Return the report of `evaluate`, for `predictions` already aligned as `detections`."""
     check_choice("protocol", protocol, PROTOCOLS)
     if score_threshold is not None and not np.isfinite(score_threshold):
         raise InputError(f"The score threshold must be a number, not {score_threshold}.")
-    rules, origin = PROTOCOLS[protocol], "given"
-    limit = rules.detection_limit(found)
-    coco = CocoEvaluation(found, limit)
-    if score_threshold is None and in_distribution is not None:
+    rules = PROTOCOLS[protocol]
+    limit = rules.detection_limit(detections)
+    coco = CocoEvaluation(detections, limit)
+
+    if score_threshold is not None:
+        origin = "given"
+    elif in_distribution is not None:
         score_threshold, origin = in_distribution.score_threshold, "in-distribution"
-    elif score_threshold is None:
-        score_threshold = rules.threshold(found, coco)
+    else:
+        score_threshold = rules.threshold(detections, coco)
         origin = "no detection is correct" if score_threshold is None else rules.threshold_origin
-    kept = found if score_threshold is None else found[rules.confidence(found) >= score_threshold]
+    kept = detections
+    if score_threshold is not None:
+        kept = detections[rules.confidence(detections) >= score_threshold]
+
     matches, missed = rules.match(kept)
     scores = score_matches(kept, matches, rules.class_scores, rules.jitter)
-    details = Details(found, kept, matches, scores, missed)
+    details = Details(detections, kept, matches, scores, missed)
 
     ap, class_ap = coco.summary(), {"AP": coco.per_class()}
-    if found.gt.rules.challenge_ap:
-        class_ap["challenge_AP"] = values = challenge_ap(found)
-        ap = {"challenge_AP": mean(values[~np.isnan(values)]), **ap}
-    sections: dict[str, Any] = {
+    if detections.gt.rules.challenge_ap:
+        per_class = challenge_ap(detections)
+        class_ap["challenge_AP"] = per_class
+        ap = {"challenge_AP": mean(per_class[~np.isnan(per_class)]), **ap}
+
+    names = optional_metrics.canonical_names(metrics)
+    further, metric_notes = optional_metrics.compute(names, detections, kept)
+    if "certificate" in predictions.metadata.applied and "accepted" in predictions.extras:
+        further["certificate"] = sections.certificate_section(detections, predictions)
+    if in_distribution is not None:
+        further["shift"] = against_familiar(details, in_distribution.details)
+
+    fields: dict[str, Any] = {
         "protocol": protocol,
         "model": predictions.metadata.model,
-        "images": len(found.gt.images),
+        "images": len(detections.gt.images),
         "ap": ap,
         "score_threshold": score_threshold,
         "score_threshold_origin": origin,
-        **_describe_regions(predictions),
-        **probabilistic_sections(details, class_ap),
-        **caveats(details, predictions),
+        "further": further,
+        **sections.describe_regions(predictions),
+        **sections.probabilistic_sections(details, class_ap),
+        **sections.caveats(details, predictions),
     }
-    sections["further"], notes = further.compute(further.chosen(metrics), found, kept)
-    sections["notes"] += _notes_on_ap(found, limit) + notes
-    if "certificate" in predictions.metadata.applied and "accepted" in predictions.extras:
-        sections["further"]["certificate"] = acceptance(found, predictions)
-    if in_distribution is not None:
-        sections["further"]["shift"] = against_familiar(details, in_distribution.details)
-    return Report(**to_builtins(sections), details=details)
-
-
-def _describe_regions(predictions: Predictions) -> dict[str, Any]:
-    """Return the report's fields that say which regions its coverage and widths are of."""
-    distribution = predictions.distribution
-    if distribution is None:
-        return {"family": None, "region_radii": GAUSSIAN_RADII, "regions_calibrated": False}
-    nominal_radii = GAUSSIAN_RADII if isinstance(distribution, Gaussian) else None
-    return {
-        "family": predictions.metadata.family,
-        "region_radii": distribution.radii or nominal_radii,
-        "regions_calibrated": distribution.calibrated,
-    }
-
-
-def _notes_on_ap(detections: AlignedDetections, limit: int) -> list[str]:
-    notes = []
-    if is_crowded(detections.gt):
-        consequence = (
-            "so no detection is left out of AP or of AR100, where COCO's own tools count"
-            if limit >= len(detections)
-            else "which lowers AP: this protocol, unlike the default, counts"
-        )
-        notes.append(
-            f"An image has more than {LIMIT} objects of one class, {consequence} only the best "
-            f"{LIMIT} of a class in an image."
-        )
-    if detections.gt.rules.verified_labels_missing:
-        notes.append(
-            "challenge_AP is null, since no verified image-level labels of this release were "
-            "found; give them as `labels`. Without them a detection is scored only in images "
-            "with a box of its class, so AP and the count of false positives flatter the model."
-        )
-    return notes
+    fields["notes"] += sections.notes_on_ap(detections, limit) + metric_notes
+    return Report(**to_builtins(fields), details=details)

@@ -9,6 +9,7 @@ import numpy as np
 from probdet.evaluation.matching.greedy import match_greedily
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
+    LEFT_OUT,
     LOCALIZATION_ERROR,
     PARTITIONS,
     Matches,
@@ -39,13 +40,36 @@ class Details(NamedTuple):
 
     @property
     def on_object(self) -> np.ndarray:
-        """A mask of the rows that `matched` averages over."""
+        """The (R,) mask of the matches that have an object, which `matched` averages over."""
         return self.matches.partition[:, 0] <= LOCALIZATION_ERROR
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """docs/metrics.md defines each figure. None stands for one that cannot be computed."""
+    """The figures of one evaluation. docs/metrics.md defines each; None means undefined.
+
+    Attributes:
+        protocol, model, images: the protocol's and the model's name, and the number of images.
+        ap: COCO's twelve numbers, and `challenge_AP` on Open Images.
+        score_threshold, score_threshold_origin: which detections were kept, and why those.
+        counts: the size of each partition at an IoU of 0.5, and the number of missed objects.
+        matched: box scores, coverage and the regions' width, over all detections on an object.
+        family: the family of the box distributions, such as "gaussian" or "edge_mixture".
+        region_radii: the Mahalanobis radii of the 50%, 90% and 95% regions, if they are ellipsoids.
+        regions_calibrated: whether the regions' levels were set on real errors.
+        partitions: the scores of true positives, duplicates, localization errors and false
+            positives. `per_class` and `per_tau` divide them by class and by IoU threshold.
+        calibration: the calibration errors of class vectors and of boxes.
+        singular_covariances: how many kept detections have no density.
+        further: the optional metrics, and the sections `shift` and `certificate`.
+        notes: what a reader of the figures should know.
+        details: the detections, matches and scores behind the figures. They are not in the JSON.
+
+    Example:
+        >>> report = probdet.evaluate("test.json", "test.parquet")  # doctest: +SKIP
+        >>> report.matched["reg_energy"]  # doctest: +SKIP
+        >>> report.write_json("report.json")  # doctest: +SKIP
+    """
 
     protocol: str
     model: str
@@ -68,6 +92,7 @@ class Report:
     details: Details = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures in built-in types, as the JSON has them."""
         names = (f.name for f in fields(self) if f.name != "details")
         return {"version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
 
@@ -75,6 +100,7 @@ class Report:
         return self.to_dict()[key]
 
     def write_json(self, path: PathLike) -> None:
+        """Write the figures to the JSON file `path`."""
         write_json(path, self.to_dict())
 
     def __repr__(self) -> str:
@@ -84,7 +110,7 @@ class Report:
 
 
 def to_builtins(value: Any) -> Any:
-    """The same nested value in built-in types, with None for NaN and infinity."""
+    """Return the same nested value in built-in types, with None for NaN and infinity."""
     if isinstance(value, dict):
         return {key: to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
@@ -93,16 +119,23 @@ def to_builtins(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-_NAMES = np.array([*PARTITIONS, "ignored", "left_out"], dtype=object)
+_PARTITION_NAMES = np.array([*PARTITIONS, "ignored"], dtype=object)
 
 
 def detection_results(report: Report) -> dict[str, np.ndarray]:
-    """Columns for the kept detections, at IoU 0.5.
+    """Return the outcome of each kept detection at an IoU of 0.5.
 
-    `row` is the detection's row in the predictions, and `detection` that in `details.kept`.
+    Returns:
+        Columns of equal length:
+
+        - `row` in the predictions, and `detection`, the row in `report.details.kept`;
+        - `object`, the row in the ground truth or -1, and `iou` with it;
+        - `partition` by name, and `wrong_class` for a well-placed box of another class;
+        - `correct` and `not_ignored`, the verdicts of `match_greedily`;
+        - `energy_score` in pixels, and `nll` and `entropy` in nats.
     """
     _, kept, matches, scores, _ = report.details
-    used = matches.partition[:, 0] < len(_NAMES) - 1
+    used = matches.partition[:, 0] != LEFT_OUT
     matches, label = matches[used], true_labels(kept, matches)[used]
     partition = matches.partition[:, 0]
     verdicts = match_greedily(kept, kept.score)
@@ -110,7 +143,7 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
         "row": kept.row[matches.detection],
         "detection": matches.detection,
         "object": matches.object,
-        "partition": _NAMES[partition],
+        "partition": _PARTITION_NAMES[partition],
         "wrong_class": (partition <= DUPLICATE) & (label != kept.label[matches.detection]),
         "correct": verdicts.correct[matches.detection],
         "not_ignored": verdicts.not_ignored[matches.detection],

@@ -1,24 +1,37 @@
-"""From matched and scored detections to the sections of a report."""
+"""The sections of a report and its notes, from detections that are matched and scored."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from probdet.evaluation.matching.partitions import IGNORED, PARTITIONS, TAUS
+from probdet.distributions.gaussian import GAUSSIAN_RADII, Gaussian
+from probdet.evaluation.matching.greedy import match_greedily
+from probdet.evaluation.matching.partitions import IGNORED, PARTITIONS, TAUS, matches_on_objects
 from probdet.evaluation.metrics.calibration_errors import (
     marginal_calibration_errors,
     regression_calibration_errors,
 )
+from probdet.evaluation.metrics.coco_ap import LIMIT, is_crowded
 from probdet.evaluation.metrics.scores import CellMeans, matched_scores, mean, partition_scores
 from probdet.evaluation.report import Details
-from probdet.structures import Predictions
+from probdet.structures import AlignedDetections, Predictions
 from probdet.structures.fitted_images import calibration_images
 
 
 def probabilistic_sections(details: Details, class_ap: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Return the sections that judge class vectors and box distributions.
+
+    Args:
+        details: the kept detections, with their matches and scores.
+        class_ap: (K,) for each kind of AP, which `per_class` shows beside the scores.
+
+    Returns:
+        The report's `counts`, `matched`, `partitions`, `calibration`, `per_class` and `per_tau`.
+    """
     _, kept, matches, scores, missed = details
-    gt, classes, cells = kept.gt, len(kept.gt.classes), CellMeans(kept, matches, scores)
+    gt, classes = kept.gt, len(kept.gt.classes)
+    cells = CellMeans(kept, matches, scores)
     errors = {"cls_mce": marginal_calibration_errors(kept, matches)}
     errors["reg_ce"], errors["reg_max_ce"] = regression_calibration_errors(kept, matches)
     counts = np.bincount(matches.partition[:, 0], minlength=IGNORED + 1)
@@ -54,32 +67,104 @@ def _matched_section(details: Details) -> dict[str, float]:
 def _by_partition(
     average: Callable[[int, str], Any], count: np.ndarray | None = None
 ) -> dict[str, dict[str, Any]]:
-    return {
-        name: ({} if count is None else {"count": count[partition]})
-        | {score: average(partition, score) for score in partition_scores(partition)}
-        for partition, name in enumerate(PARTITIONS)
-    }
+    """Return `average(partition, score)` for each partition and each score that it has."""
+    section: dict[str, dict[str, Any]] = {}
+    for partition, name in enumerate(PARTITIONS):
+        section[name] = {} if count is None else {"count": count[partition]}
+        for score in partition_scores(partition):
+            section[name][score] = average(partition, score)
+    return section
 
 
 def _row(columns: dict[str, Any], index: int) -> dict[str, Any]:
-    return {k: _row(v, index) if isinstance(v, dict) else v[index] for k, v in columns.items()}
+    """Return one entry of every array in a nested mapping, under the same keys."""
+    return {
+        name: _row(column, index) if isinstance(column, dict) else column[index]
+        for name, column in columns.items()
+    }
+
+
+def describe_regions(predictions: Predictions) -> dict[str, Any]:
+    """Return the report's fields that say which regions its coverage and widths are of."""
+    distribution = predictions.distribution
+    if distribution is None:
+        return {"family": None, "region_radii": GAUSSIAN_RADII, "regions_calibrated": False}
+    nominal_radii = GAUSSIAN_RADII if isinstance(distribution, Gaussian) else None
+    return {
+        "family": predictions.metadata.family,
+        "region_radii": distribution.radii or nominal_radii,
+        "regions_calibrated": distribution.calibrated,
+    }
+
+
+def certificate_section(
+    detections: AlignedDetections, predictions: Predictions
+) -> dict[str, float]:
+    """Return how a certificate's claims turn out, whatever the score threshold.
+
+    Args:
+        detections: `predictions`, joined to the ground truth.
+        predictions: marked by a certificate.
+
+    Returns:
+        The number accepted, their share of all and of the correct detections, their pooled
+        precision, and the coverage of their intervals, which is NaN if the certificate gives none.
+    """
+    accepted = detections[predictions.extras["accepted"][detections.row].astype(bool)]
+    of_accepted = match_greedily(accepted, accepted.score)
+    of_all = match_greedily(detections, detections.score)
+    matches = matches_on_objects(accepted)
+    true_boxes, rows = detections.gt.box[matches.object], accepted.row[matches.detection]
+    low, high = (predictions.extras[f"interval_{side}"][rows] for side in ("low", "high"))
+    inside = ((low <= true_boxes) & (true_boxes <= high)).all(1)
+    has_intervals = predictions.metadata.applied["certificate"].get("coverage") is not None
+    return {
+        "accepted": len(accepted),
+        "share_of_all": len(accepted) / len(detections) if len(detections) else np.nan,
+        "share_of_correct": of_accepted.correct.sum() / max(of_all.correct.sum(), 1),
+        "precision": mean(of_accepted.correct[of_accepted.not_ignored]),
+        "interval_coverage": mean(inside) if has_intervals else np.nan,
+    }
+
+
+def notes_on_ap(detections: AlignedDetections, limit: int) -> list[str]:
+    """Return notes on crowded images and missing labels, given the protocol's detection limit."""
+    notes = []
+    if is_crowded(detections.gt):
+        consequence = (
+            "so no detection is left out of AP or of AR100, where COCO's own tools count"
+            if limit >= len(detections)
+            else "which lowers AP: this protocol, unlike the default, counts"
+        )
+        notes.append(
+            f"An image has more than {LIMIT} objects of one class, {consequence} only the best "
+            f"{LIMIT} of a class in an image."
+        )
+    if detections.gt.rules.verified_labels_missing:
+        notes.append(
+            "challenge_AP is null, since no verified image-level labels of this release were "
+            "found; give them as `labels`. Without them a detection is scored only in images "
+            "with a box of its class, so AP and the count of false positives flatter the model."
+        )
+    return notes
 
 
 def caveats(details: Details, predictions: Predictions) -> dict[str, Any]:
-    """What a reader of the figures should know."""
-    found, notes, singular = details.everything, list(details.everything.notes), 0
-    if found.gt.files:
-        notes.append(f"Read {', '.join(path.name for path in found.gt.files)}.")
-    if reused := calibration_images(found.gt.images, predictions).sum():
+    """Return the report's `notes` on what was read or left out, and `singular_covariances`."""
+    detections = details.everything
+    notes, singular = list(detections.notes), 0
+    if detections.gt.files:
+        notes.append(f"Read {', '.join(path.name for path in detections.gt.files)}.")
+    if reused := calibration_images(detections.gt.images, predictions).sum():
         notes.append(
             f"{reused} images have the names of those that the calibration was fitted on. If they "
             "are the same, these figures flatter it."
         )
-    if not len(found):
+    if not len(detections):
         notes.append("There are no detections.")
-    if len(found) and found.probs is None:
+    if len(detections) and detections.probs is None:
         notes.append("The predictions have no cls_prob, so class scores and MCE are null.")
-    if len(found) and found.predictions.covariance is None:
+    if len(detections) and detections.predictions.covariance is None:
         notes.append("The predictions have no bbox_covar, so box scores other than MSE are null.")
     else:
         no_entropy = np.isnan(details.scores["reg_entropy"])

@@ -11,11 +11,20 @@ _BOX_SCORES = ("reg_energy", "reg_nll", "reg_entropy", "coverage_90")
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    reports: dict[int, Report]  # by severity; 0 is clean
+    """One model's reports at several severities of corruption. Printing it shows a table.
+
+    Attributes:
+        reports: by severity, where 0 stands for the clean images.
+        kind: the corruption's name, or None for all 15 in rotation.
+        skipped: the number of images that could not be read.
+    """
+
+    reports: dict[int, Report]
     kind: str | None
     skipped: int = 0
 
     def curves(self) -> dict[str, list[float | None]]:
+        """Return each main figure's values, in the order of `reports`."""
         rows = [
             {
                 "AP": report.ap["AP"],
@@ -28,11 +37,13 @@ class Sweep:
         return {key: [row[key] for row in rows] for key in rows[0]}
 
     def rows(self) -> tuple[list[str], list[Any]]:
+        """Return the table's header and rows."""
         curves = self.curves()
         header = ["Severity", *(LABELS.get(key, key) for key in curves)]
         return header, list(zip(self.reports, *curves.values(), strict=True))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the curves and the reports, as the JSON has them."""
         return {
             "version": 1,
             "corruption": self.kind,

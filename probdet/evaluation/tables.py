@@ -1,4 +1,4 @@
-"""Reports as text."""
+"""Reports and other figures as tables of plain text or Markdown."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -40,15 +40,18 @@ PARTITION_CAPTION = (
 
 
 def number(value: object) -> str:
+    """Return a table's cell: a float with as many decimals as suit its size, or a dash for None."""
     if value is None:
         return "-"
     if not isinstance(value, float):
         return str(value)
-    return f"{value:.{3 if abs(value) < 10 else 2 if abs(value) < 1000 else 0}f}"
+    if abs(value) < 10:
+        return f"{value:.3f}"
+    return f"{value:.2f}" if abs(value) < 1000 else f"{value:.0f}"
 
 
 def estimate(entry: dict[str, Any]) -> str:
-    """A value with its interval, starred if it is a significant difference."""
+    """Return a value with its interval, starred if it is a significant difference."""
     if entry["value"] is None:
         return "-"
     bounds = f"{number(entry['value'])} ({number(entry['low'])}, {number(entry['high'])})"
@@ -56,7 +59,13 @@ def estimate(entry: dict[str, Any]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: bool = False) -> str:
-    """The first column is text, and the others are figures."""
+    """Return an aligned table.
+
+    Args:
+        header: the columns' titles.
+        rows: the cells. The first of each row is text, and the others are figures.
+        markdown: whether to write Markdown instead of plain text.
+    """
     cells = [[escaped(number(value), markdown) for value in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     if markdown:
@@ -66,7 +75,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: boo
 
 
 def escaped(text: str, markdown: bool) -> str:
-    """Users' names stay text: no terminal control codes, and no Markdown."""
+    """Return `text` without terminal control codes and, for Markdown, with its markup escaped."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"([\\|*`<\[]|(?<!\w)_)", r"\\\1", text) if markdown else text
 
@@ -76,6 +85,7 @@ def _one_row(title: str, section: dict[str, Any]) -> str:
 
 
 def partition_rows(report: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    """Return the header and rows of the partitions' table, given `Report.to_dict()`."""
     rows = []
     for name, count in report["counts"].items():
         scores = report["partitions"].get(name, {})
@@ -95,6 +105,7 @@ def _regions_caption(report: dict[str, Any]) -> str:
 
 
 def report_table(report: dict[str, Any]) -> str:
+    """Return all that `evaluate` prints, given `Report.to_dict()`."""
     ap = {key: value for key, value in report["ap"].items() if key[:2] != "AR" or key == "AR100"}
     matched = report["matched"]
     regions = {key: matched[key] for key in REGION_COLUMNS}

@@ -14,7 +14,7 @@ from probdet.visualization.summary import of_comparison
 
 @pytest.mark.parametrize(("columns", "kind"), [(1, "f8"), (200, "f4")])
 def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
-    gt, found = make_workload(15, classes=3, detections=25)
+    gt, predictions = make_workload(15, classes=3, detections=25)
     drawn = np.sort(np.random.default_rng(0).integers(15, size=15))
     objects = [
         gt[gt.image == old].replace(image=np.full((gt.image == old).sum(), new))
@@ -23,12 +23,12 @@ def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
     repeated_gt = (
         type(gt).concatenate(objects).replace(images=Images.of(list(range(15)), [""] * 15))
     )
-    repeated = Predictions.concatenate([found[25 * i : 25 * i + 25] for i in drawn]).replace(
+    repeated = Predictions.concatenate([predictions[25 * i : 25 * i + 25] for i in drawn]).replace(
         image_id=np.arange(15).repeat(25)
     )
     expected = probdet.evaluate(repeated_gt, repeated, score_threshold=0.3)
     weights = np.bincount(drawn, minlength=15)[:, None].repeat(columns, 1).astype(kind)
-    report = probdet.evaluate(gt, found, score_threshold=0.3)
+    report = probdet.evaluate(gt, predictions, score_threshold=0.3)
     ours = ResampledReport(report, report.details.on_object)(weights)
     figures = expected.matched | {name: expected.ap[name] for name in ("AP", "AP50", "AP75")}
     del figures["half_width_90"]  # a median, which comparisons do not have
@@ -37,17 +37,19 @@ def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
 
 
 def test_only_real_differences_are_marked(tmp_path, probdet_cli):
-    gt, found = make_workload(60, classes=3, detections=20)
+    gt, predictions = make_workload(60, classes=3, detections=20)
     coco.write(gt, tmp_path / "gt.json")
     files = [tmp_path / "honest.parquet", tmp_path / "a|b.json"]
-    probdet.write_predictions(found, files[0])
-    probdet.write_predictions(found.replace(covariance=found.covariance / 25), files[1])
+    probdet.write_predictions(predictions, files[0])
+    probdet.write_predictions(predictions.replace(covariance=predictions.covariance / 25), files[1])
     outputs = ["--json", tmp_path / "c.json", "--html", tmp_path / "c.html"]
     outputs += ["--markdown", tmp_path / "c.md"]
     printed = probdet_cli("compare", tmp_path / "gt.json", *files, "--resamples", 200, *outputs)
 
     metrics = json.loads((tmp_path / "c.json").read_text())["metrics"]
-    assert metrics["AP"]["honest"]["value"] == pytest.approx(probdet.evaluate(gt, found).ap["AP"])
+    assert metrics["AP"]["honest"]["value"] == pytest.approx(
+        probdet.evaluate(gt, predictions).ap["AP"]
+    )
     assert (
         metrics["AP"]["honest"]["low"]
         < metrics["AP"]["honest"]["value"]
@@ -73,9 +75,11 @@ BOX_SCORES = ("reg_energy", "reg_nll", "reg_entropy", "sigma", "coverage_50", "c
 @pytest.mark.parametrize("threshold", [None, 0.3])
 @pytest.mark.parametrize("suffix", ["parquet", "json"])
 def test_an_increasing_map_of_the_scores_changes_no_box_score(threshold, suffix, tmp_path):
-    gt, found = make_workload(60, classes=3, detections=20)
-    probdet.write_predictions(found.replace(score=found.score**4), tmp_path / f"b.{suffix}")
-    sets = {"a": found, "b": tmp_path / f"b.{suffix}"}
+    gt, predictions = make_workload(60, classes=3, detections=20)
+    probdet.write_predictions(
+        predictions.replace(score=predictions.score**4), tmp_path / f"b.{suffix}"
+    )
+    sets = {"a": predictions, "b": tmp_path / f"b.{suffix}"}
     comparison = probdet.compare(gt, sets, score_threshold=threshold, resamples=50)
     for name in (*BOX_SCORES, "cls_nll", "AP"):
         entry = comparison.metrics[name]["b"]
@@ -87,27 +91,29 @@ def test_an_increasing_map_of_the_scores_changes_no_box_score(threshold, suffix,
 
 
 def test_box_scores_are_of_the_objects_that_both_find():
-    gt, found = perfect_crowd(10)
+    gt, predictions = perfect_crowd(10)
     shift = np.arange(10.0)[:, None] / 4
-    found = found.replace(mean=found.mean + shift, covariance=np.tile(np.eye(4), (10, 1, 1)))
-    sets = {"first seven": found[:7], "last seven": found[3:]}
+    predictions = predictions.replace(
+        mean=predictions.mean + shift, covariance=np.tile(np.eye(4), (10, 1, 1))
+    )
+    sets = {"first seven": predictions[:7], "last seven": predictions[3:]}
     comparison = probdet.compare(gt, sets, score_threshold=0, resamples=20)
     assert comparison.shared_objects == 4
     expected = 2 * np.log(2 * np.pi) + 2 * np.mean(shift[3:7] ** 2)
     assert [e["value"] for e in comparison.metrics["reg_nll"].values()] == pytest.approx(
         [expected] * 2
     )
-    apart = probdet.compare(gt, {"a": found[:3], "b": found[3:]}, resamples=20)
+    apart = probdet.compare(gt, {"a": predictions[:3], "b": predictions[3:]}, resamples=20)
     assert apart.metrics["reg_nll"]["b"]["value"] is apart.metrics["reg_nll"]["b"]["better"] is None
 
 
 def test_better_means_nearer_the_level_for_coverage():
-    gt, found = make_workload(300, classes=2, objects=2, detections=4)
+    gt, predictions = make_workload(300, classes=2, objects=2, detections=4)
     sets = {
-        name: found.replace(covariance=found.covariance * factor)
+        name: predictions.replace(covariance=predictions.covariance * factor)
         for name, factor in {"honest": 1, "wide": 9, "narrow": 1 / 9}.items()
     }
-    sets["blind"] = found[::2]
+    sets["blind"] = predictions[::2]
     metrics = probdet.compare(gt, sets, score_threshold=0.4, resamples=100).metrics
     for other in ("wide", "narrow"):
         assert metrics["coverage_50"][other]["better"] == "honest"
@@ -121,8 +127,10 @@ def test_better_means_nearer_the_level_for_coverage():
 
 
 def test_intervals_of_shares_stay_between_0_and_1():
-    gt, found = make_workload(6, classes=2, detections=20)
-    sets = {str(k): found.replace(covariance=found.covariance * k) for k in (1, 0.1, 2, 3)}
+    gt, predictions = make_workload(6, classes=2, detections=20)
+    sets = {
+        str(k): predictions.replace(covariance=predictions.covariance * k) for k in (1, 0.1, 2, 3)
+    }
     metrics = probdet.compare(gt, sets, resamples=200).metrics
     shares = ("AP50", "coverage_50", "coverage_90", "coverage_95", "missed_share")
     entries = [entry for name in shares for entry in metrics[name].values()]
@@ -132,13 +140,13 @@ def test_intervals_of_shares_stay_between_0_and_1():
 
 
 def test_images_that_any_model_was_fitted_on_are_left_out_for_all():
-    gt, found = make_workload(20, classes=3, detections=20)
+    gt, predictions = make_workload(20, classes=3, detections=20)
     parts = {"none": None, "a": gt.images[:5], "b": gt.images[3:12]}
-    sets = {name: found.with_metadata(fitted_on=part) for name, part in parts.items()}
+    sets = {name: predictions.with_metadata(fitted_on=part) for name, part in parts.items()}
     for report in probdet.compare(gt, sets, resamples=20).reports.values():
         assert report.details.kept.gt.images.id.tolist() == gt.images.id[12:].tolist()
     assert probdet.compare(gt, sets, resamples=20, keep_fitted=True).reports["b"].images == 20
-    sets["c"] = found.with_metadata(fitted_on=gt.images[12:])
+    sets["c"] = predictions.with_metadata(fitted_on=gt.images[12:])
     with pytest.raises(probdet.InputError, match="fitted on all 20"):
         probdet.compare(gt, sets, resamples=20)
 
@@ -146,8 +154,8 @@ def test_images_that_any_model_was_fitted_on_are_left_out_for_all():
 @pytest.mark.parametrize("objects", [150, 3000])
 @pytest.mark.parametrize("protocol", ["default", "harakeh2021"])
 def test_resampled_ap_is_the_reports_in_a_crowded_scene(objects, protocol):
-    gt, found = perfect_crowd(objects)
-    sets = {"all": found, "half": found[::2]}
+    gt, predictions = perfect_crowd(objects)
+    sets = {"all": predictions, "half": predictions[::2]}
     comparison = probdet.compare(gt, sets, resamples=20, protocol=protocol)
     ap = comparison.metrics["AP"]
     for name, report in comparison.reports.items():
@@ -192,3 +200,13 @@ def test_intervals_cover_the_truth_as_often_as_they_say():
     # Three standard errors of 150 trials. Unpaired resamples cover too often, and resamples that
     # treat an image's objects as independent too seldom.
     assert np.mean(covered, 0) == pytest.approx([0.8] * 4, abs=0.1)
+
+
+def test_commands_name_flags_in_their_notes(tmp_path, probdet_cli):
+    gt, predictions = make_workload(10, classes=2, detections=5)
+    truth, fitted = tmp_path / "gt.json", tmp_path / "fitted.parquet"
+    coco.write(gt, truth)
+    probdet.write_predictions(predictions.with_metadata(fitted_on=gt.images[:2]), fitted)
+    assert "`keep_fitted`" in str(probdet.compare(truth, [fitted, fitted], resamples=20))
+    assert "--keep-fitted" in probdet_cli("evaluate", truth, fitted)
+    assert "--keep-fitted" in probdet_cli("compare", truth, fitted, fitted, "--markdown")

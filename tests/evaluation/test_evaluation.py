@@ -59,28 +59,32 @@ def test_cocos_published_numbers(data):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_ap_equals_pycocotools_with_ties_and_shuffled_images(seed, tmp_path):
-    gt, found = make_workload(25, classes=4, detections=130, seed=seed)
+    gt, predictions = make_workload(25, classes=4, detections=130, seed=seed)
     shuffled = np.random.default_rng(seed).permutation(gt.images.id)
     gt = gt.replace(images=gt.images.replace(id=shuffled))
-    found = found.replace(
-        image_id=shuffled.repeat(130), score=found.score.round(1), mean=found.mean.round()
+    predictions = predictions.replace(
+        image_id=shuffled.repeat(130),
+        score=predictions.score.round(1),
+        mean=predictions.mean.round(),
     )
     files = tmp_path / "gt.json", tmp_path / "found.json"
     coco.write(gt, files[0])
-    probdet.write_predictions(found, files[1])
+    probdet.write_predictions(predictions, files[1])
     ours = [-1 if value is None else value for value in probdet.evaluate(*files).ap.values()]
     np.testing.assert_allclose(ours, pycocotools_evaluation(*files).stats, atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_partitions_follow_the_plain_rules(seed):
-    gt, found = make_workload(12, classes=3, detections=30, seed=seed)
+    gt, predictions = make_workload(12, classes=3, detections=30, seed=seed)
     gt = gt.replace(crowd=np.random.default_rng(seed).random(len(gt)) < 0.2)
-    found = found.replace(score=found.score.round(1))
-    report = probdet.evaluate(gt, found, score_threshold=0)
-    assert report.counts == {name: partition_counts(gt, found, 0.5)[name] for name in report.counts}
+    predictions = predictions.replace(score=predictions.score.round(1))
+    report = probdet.evaluate(gt, predictions, score_threshold=0)
+    assert report.counts == {
+        name: partition_counts(gt, predictions, 0.5)[name] for name in report.counts
+    }
     for row in report.per_tau[1::4]:
-        expected = partition_counts(gt, found, row["tau"])
+        expected = partition_counts(gt, predictions, row["tau"])
         assert [row[name]["count"] for name in PARTITIONS] == [
             expected[name] for name in PARTITIONS
         ]
@@ -88,27 +92,31 @@ def test_partitions_follow_the_plain_rules(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_threshold_has_the_best_f1_under_any_increasing_map(seed):
-    gt, found = make_workload(12, classes=3, detections=30, seed=seed)
+    gt, predictions = make_workload(12, classes=3, detections=30, seed=seed)
     gt = gt.replace(crowd=np.random.default_rng(seed).random(len(gt)) < 0.2)
-    found = found.replace(score=found.score.round(1 + seed % 2))  # so that there are ties
-    report = probdet.evaluate(gt, found)
-    assert report.score_threshold == best_f1_threshold(gt, found)
-    mapped = probdet.evaluate(gt, found.replace(score=7 * found.score**3 - 5))
+    predictions = predictions.replace(
+        score=predictions.score.round(1 + seed % 2)
+    )  # so that there are ties
+    report = probdet.evaluate(gt, predictions)
+    assert report.score_threshold == best_f1_threshold(gt, predictions)
+    mapped = probdet.evaluate(gt, predictions.replace(score=7 * predictions.score**3 - 5))
     assert mapped.details.kept.row.tolist() == report.details.kept.row.tolist()
 
 
 def test_calibration_takes_the_same_threshold():
-    gt, found = make_workload(120, classes=3, detections=12)
-    assert probdet.Calibration.fit(gt, found).score_threshold == best_f1_threshold(gt, found)
+    gt, predictions = make_workload(120, classes=3, detections=12)
+    assert probdet.Calibration.fit(gt, predictions).score_threshold == best_f1_threshold(
+        gt, predictions
+    )
 
 
 @pytest.mark.parametrize(("protocol", "proper"), [("default", True), ("harakeh2021", False)])
 def test_sigmoid_scores_see_the_wrong_classes(protocol, proper):
-    gt, found = perfect_crowd(4, classes=3)
+    gt, predictions = perfect_crowd(4, classes=3)
 
     def scores(row):
         probs = np.tile(np.float32(row), (4, 1))
-        report = probdet.evaluate(gt, found.replace(probs=probs), protocol=protocol)
+        report = probdet.evaluate(gt, predictions.replace(probs=probs), protocol=protocol)
         return [report.partitions["true_positive"][name] for name in ("cls_nll", "cls_brier")]
 
     honest, raised = scores([0.8, 0.1, 0.3]), scores([0.8, 0.8, 0.8])
@@ -121,21 +129,23 @@ def test_sigmoid_scores_see_the_wrong_classes(protocol, proper):
 
 @pytest.mark.parametrize("objects", [150, 3000])
 def test_a_perfect_detector_is_perfect_in_a_crowded_scene(objects):
-    gt, found = perfect_crowd(objects)
-    report = probdet.evaluate(gt, found, metrics=["olrp", "laece"])
+    gt, predictions = perfect_crowd(objects)
+    report = probdet.evaluate(gt, predictions, metrics=["olrp", "laece"])
     assert [report.ap[name] for name in ("AP", "AP50", "APs", "AR100")] == pytest.approx([1] * 4)
     assert report.per_class[0]["AP"] == pytest.approx(1)
     assert (report.counts["true_positive"], report.counts["missed"]) == (objects, 0)
     assert report.further["olrp"]["olrp"] == pytest.approx(0, abs=1e-9)
-    assert list(report.further["laece"].values()) == pytest.approx([1 - found.score.mean()] * 3)
+    assert list(report.further["laece"].values()) == pytest.approx(
+        [1 - predictions.score.mean()] * 3
+    )
     assert "no detection is left out" in str(report)
 
 
 def test_crowded_ap_equals_pycocotools_without_its_limit(tmp_path):
-    gt, found = make_workload(2, classes=2, objects=200, detections=500)
+    gt, predictions = make_workload(2, classes=2, objects=200, detections=500)
     files = tmp_path / "gt.json", tmp_path / "found.json"
     coco.write(gt, files[0])
-    probdet.write_predictions(found, files[1])
+    probdet.write_predictions(predictions, files[1])
     theirs = pycocotools_evaluation(*files, limit=500)
     expected = [theirs.eval["precision"][..., 0, -1].mean(), *theirs.stats[1:]]
     np.testing.assert_allclose(list(probdet.evaluate(*files).ap.values()), expected, atol=1e-12)
@@ -161,9 +171,11 @@ def test_best_overlaps_equal_brute_force_across_blocks():
 
 @pytest.mark.parametrize("softmax", [True, False])
 def test_marginal_calibration_error_equals_the_authors(softmax):
-    gt, found = make_workload(40, classes=4, detections=20, softmax=softmax)
-    found = found.replace(probs=(found.probs * 256).round() / 256)  # so that there are ties
-    report = probdet.evaluate(gt, found, score_threshold=0.1)
+    gt, predictions = make_workload(40, classes=4, detections=20, softmax=softmax)
+    predictions = predictions.replace(
+        probs=(predictions.probs * 256).round() / 256
+    )  # so that there are ties
+    report = probdet.evaluate(gt, predictions, score_threshold=0.1)
     _, kept, matches, _, _ = report.details
     for tau in (0, 7):
         code = matches.partition[:, tau]
@@ -178,51 +190,51 @@ def test_marginal_calibration_error_equals_the_authors(softmax):
 
 
 def test_honest_gaussians_are_found_to_be_calibrated():
-    gt, found = make_workload(400, classes=2, objects=2, detections=4)
-    report = probdet.evaluate(gt, found, score_threshold=0.4)
+    gt, predictions = make_workload(400, classes=2, objects=2, detections=4)
+    report = probdet.evaluate(gt, predictions, score_threshold=0.4)
     assert report.matched["coverage_90"] == pytest.approx(0.9, abs=0.03)
     narrow = probdet.evaluate(
-        gt, found.replace(covariance=found.covariance / 9), score_threshold=0.4
+        gt, predictions.replace(covariance=predictions.covariance / 9), score_threshold=0.4
     )
     assert narrow.matched["reg_energy"] > report.matched["reg_energy"]
     assert narrow.calibration["reg_ce"] > 5 * report.calibration["reg_ce"]
 
 
 def test_classes_join_by_name_not_by_position():
-    gt, found = make_workload(20, classes=3, detections=20)
+    gt, predictions = make_workload(20, classes=3, detections=20)
     flipped = gt.replace(
         label=2 - gt.label, classes=type(gt.classes)((7, 8, 9), gt.classes.names[::-1])
     )
-    reports = (probdet.evaluate(truth, found, score_threshold=0.1) for truth in (flipped, gt))
+    reports = (probdet.evaluate(truth, predictions, score_threshold=0.1) for truth in (flipped, gt))
     assert_close(*(report.partitions for report in reports), 1e-6)
 
     renamed = gt.replace(classes=type(gt.classes)((1, 2, 3), ("class 0", "class 1", "other")))
     with pytest.raises(probdet.InputError, match="--class-map"):
-        probdet.evaluate(renamed, found)
+        probdet.evaluate(renamed, predictions)
     assert (
-        probdet.evaluate(renamed, found, class_map={"class 2": "other"}).ap
-        == probdet.evaluate(gt, found).ap
+        probdet.evaluate(renamed, predictions, class_map={"class 2": "other"}).ap
+        == probdet.evaluate(gt, predictions).ap
     )
 
 
 def test_fitted_images_are_left_out_by_name():
-    gt, found = make_workload(20, classes=3, detections=20)
-    report = probdet.evaluate(gt, found.with_metadata(fitted_on=gt.images[2:7]))
+    gt, predictions = make_workload(20, classes=3, detections=20)
+    report = probdet.evaluate(gt, predictions.with_metadata(fitted_on=gt.images[2:7]))
     keep = ~np.isin(np.arange(20), range(2, 7))
-    rest = probdet.evaluate(gt.on_images(keep), found[keep.repeat(20)])
+    rest = probdet.evaluate(gt.on_images(keep), predictions[keep.repeat(20)])
     assert (report.images, report.ap) == (15, rest.ap)
     assert "Left out 5 images" in str(report)
 
     strangers = Images.of(gt.images.id.tolist(), ["elsewhere.jpg"] * 20)
-    assert probdet.evaluate(gt, found.with_metadata(fitted_on=strangers)).images == 20
+    assert probdet.evaluate(gt, predictions.with_metadata(fitted_on=strangers)).images == 20
     with pytest.raises(probdet.InputError, match="--keep-fitted"):
-        probdet.evaluate(gt, found.with_metadata(fitted_on=gt.images))
+        probdet.evaluate(gt, predictions.with_metadata(fitted_on=gt.images))
 
 
 def test_working_from_files_imports_no_deep_learning(tmp_path):
-    gt, found = make_workload(300, classes=3, detections=12)
+    gt, predictions = make_workload(300, classes=3, detections=12)
     coco.write(gt, tmp_path / "gt.json")
-    probdet.write_predictions(found, tmp_path / "p.parquet")
+    probdet.write_predictions(predictions, tmp_path / "p.parquet")
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "detectron2", "fiftyone"]))

@@ -15,11 +15,11 @@ from probdet.evaluation.metrics import pdq
 
 def test_the_authors_values(data, detr_files):
     expected = json.loads((data / "expected/detr_further_metrics.json").read_text())
-    found = probdet.evaluate(
+    figures = probdet.evaluate(
         *detr_files, score_threshold=expected.pop("score_threshold"), metrics=["all"]
     ).further
-    found |= {**found["laece"], "without_threshold": found["olrp"] | found["pmb_nll"]}
-    assert_close(found, expected, 0.01)
+    figures |= {**figures["laece"], "without_threshold": figures["olrp"] | figures["pmb_nll"]}
+    assert_close(figures, expected, 0.01)
 
 
 @pytest.mark.parametrize("rho", [-0.97, -0.4, 0, 0.8])
@@ -55,11 +55,11 @@ def test_splitting_a_large_assignment_changes_no_cost(seed):
 
 
 def test_pmb_nll_of_a_crowded_scene():
-    gt, found = perfect_crowd(1000)
-    probs = np.float32(np.c_[found.score, 1 - found.score])
-    found = found.replace(covariance=np.tile(np.eye(4), (1000, 1, 1)), probs=probs)
-    expected = (2 * np.log(2 * np.pi) - np.log(found.score)).sum()
-    further = probdet.evaluate(gt, found, metrics=["pmb_nll"]).further
+    gt, predictions = perfect_crowd(1000)
+    probs = np.float32(np.c_[predictions.score, 1 - predictions.score])
+    predictions = predictions.replace(covariance=np.tile(np.eye(4), (1000, 1, 1)), probs=probs)
+    expected = (2 * np.log(2 * np.pi) - np.log(predictions.score)).sum()
+    further = probdet.evaluate(gt, predictions, metrics=["pmb_nll"]).further
     assert further["pmb_nll"]["pmb_nll"] == pytest.approx(expected)
 
 
@@ -68,26 +68,26 @@ def test_perfect_detections_have_known_scores():
     gt = gt.replace(box=gt.box.round(), crowd=gt.crowd & False)
     count, probs = len(gt), np.eye(3, dtype=np.float32)[gt.label] * 0.81 + np.float32([0, 0, 0.19])
     covariance = np.tile(1e-4 * np.eye(4), (count, 1, 1))
-    found = probdet.Predictions(
+    predictions = probdet.Predictions(
         gt.images.id[gt.image], gt.label + 1, np.full(count, 0.81), gt.box, covariance, probs
     )
     further = probdet.evaluate(
-        gt, found, score_threshold=0, metrics=["olrp", "laece", "pmb_nll"]
+        gt, predictions, score_threshold=0, metrics=["olrp", "laece", "pmb_nll"]
     ).further
     assert further["olrp"]["olrp"] == pytest.approx(0, abs=1e-9)
     assert list(further["laece"].values()) == pytest.approx([0.19] * 3)
     each = -np.log(0.81) - multivariate_normal(cov=covariance[0]).logpdf(np.zeros(4))
     assert further["pmb_nll"]["pmb_nll"] == pytest.approx(each * count / 4, rel=1e-5)
     # PDQ's pixel grid includes both ends of a box.
-    inside = found.replace(mean=gt.box + [0.5, 0.5, -0.5, -0.5])
+    inside = predictions.replace(mean=gt.box + [0.5, 0.5, -0.5, -0.5])
     assert probdet.evaluate(gt, inside, metrics=["pdq"]).further["pdq_boxes"][
         "pdq"
     ] == pytest.approx(0.9, abs=1e-3)
 
 
 def test_plain_results_give_null_and_the_reason():
-    gt, found = make_workload(5, classes=2)
-    report = probdet.evaluate(gt, found.replace(covariance=None, probs=None), metrics=["all"])
+    gt, predictions = make_workload(5, classes=2)
+    report = probdet.evaluate(gt, predictions.replace(covariance=None, probs=None), metrics=["all"])
     assert report.further["pdq"] == {"pdq": None}
     assert 0 < report.further["olrp"]["olrp"] < 1
     assert "pdq is null: it needs cls_prob and bbox_covar." in report.notes

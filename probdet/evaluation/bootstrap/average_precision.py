@@ -13,13 +13,13 @@ _REACHED = np.linspace(0, 1, 101).searchsorted(np.arange(201) / 200, "right") / 
 
 
 class AveragePrecision:
-    """At one IoU threshold. Maps image weights (I, B) to (B,).
+    """AP at one IoU threshold. It maps image weights (I, B) to values (B,).
 
     Args:
-        image: each detection's.
-        ranked: from `rank_by_class`.
-        objects: those to be found.
-        counts, correct: masks over the detections.
+        image: (N,) the image of each detection.
+        ranked: each class's rows by descending score, from `rank_by_class`.
+        objects: the objects to be found.
+        not_ignored, correct: (N,) masks over the detections.
         sampled: read precision at COCO's 101 recalls, not at all of them.
     """
 
@@ -28,7 +28,7 @@ class AveragePrecision:
         image: np.ndarray,
         ranked: list[np.ndarray],
         objects: GroundTruth,
-        counts: np.ndarray,
+        not_ignored: np.ndarray,
         correct: np.ndarray,
         sampled: bool,
     ) -> None:
@@ -36,7 +36,7 @@ class AveragePrecision:
         self._sampled, self._classes = sampled, []
         self._objects = count_matrix(objects.label, objects.image, (classes, images))
         for label, rows in enumerate(ranked):
-            rows = rows[counts[rows]]
+            rows = rows[not_ignored[rows]]
             if len(hits := np.flatnonzero(correct[rows])):
                 # For each hit, how many detections of each image came since the hit before.
                 rows = rows[: hits[-1] + 1]
@@ -48,8 +48,13 @@ class AveragePrecision:
         objects = self._objects @ weights
         total = np.zeros(weights.shape[1])
         for label, hit_image, since in self._classes:
-            hits, seen = running(np.add, weights[hit_image]), running(np.add, since @ weights)
-            precision = np.divide(hits, seen.clip(min=1, out=seen), out=seen)
+            hits, ranked_so_far = (
+                running(np.add, weights[hit_image]),
+                running(np.add, since @ weights),
+            )
+            precision = np.divide(
+                hits, ranked_so_far.clip(min=1, out=ranked_so_far), out=ranked_so_far
+            )
             running(np.maximum, precision[::-1])
             precision[:-1] -= precision[1:]  # the envelope, as layers that each end at a recall
             recall = self._recall(hits, objects[label].clip(min=1))
@@ -58,7 +63,7 @@ class AveragePrecision:
         return total / np.where(present, present, np.nan)
 
     def _recall(self, hits: np.ndarray, objects: np.ndarray) -> np.ndarray:
-        """(H, B). Overwrites `hits`."""
+        """Return the (H, B) recall at each hit, overwriting `hits`."""
         if not self._sampled:
             return hits / objects
         percent = np.divide(np.multiply(hits, 100, out=hits), objects, out=hits)

@@ -14,12 +14,14 @@ _WIDE = 100
 
 
 class Interval(NamedTuple):
+    """A figure with its confidence interval."""
+
     value: float
     low: float
     high: float
 
     def within(self, least: float, most: float) -> "Interval":
-        """For a figure with limits, which the shift for bias may have crossed."""
+        """Return the interval cut at the figure's limits, which the shift for bias may cross."""
         return Interval(self.value, *np.clip([self.low, self.high], least, most))
 
     @property
@@ -28,7 +30,7 @@ class Interval(NamedTuple):
 
 
 def resamples(images: int, count: int, seed: int = 0) -> Iterator[np.ndarray]:
-    """Blocks of (I, B) weights, `count` columns in all."""
+    """Yield blocks of (I, B) weights, with `count` columns in all."""
     rng, step = np.random.default_rng(seed), max(1, _WEIGHTS_PER_BLOCK // images)
     for start in range(0, count, step):
         draws = (rng.integers(images, size=images) for _ in range(min(step, count - start)))
@@ -38,10 +40,13 @@ def resamples(images: int, count: int, seed: int = 0) -> Iterator[np.ndarray]:
 def interval(
     value: float, resampled: np.ndarray, confidence: float = 0.95, images: int | None = None
 ) -> Interval:
-    """Percentiles, shifted by the resamples' bias: repeated images inflate AP in all of them.
+    """Return the percentile interval, shifted by the resamples' bias: repeated images inflate AP.
 
-    Given the number of `images`, it is widened as Student's interval is against the normal one,
-    since a few images understate their own spread. One image then gives no bounds at all.
+    Args:
+        value: the figure on the images as they are.
+        resampled: (B,) the figure in each resample.
+        images: their number. If given, the interval is widened as Student's is against the normal
+            one, since a few images understate their own spread. One image then gives no bounds.
     """
     resampled = resampled[np.isfinite(resampled)]
     if not len(resampled):
@@ -58,7 +63,7 @@ def interval(
 
 
 class Mean:
-    """The mean of values that belong to images."""
+    """The mean of values that each belong to an image. It maps weights (I, B) to means (B,)."""
 
     def __init__(self, values: np.ndarray, image: np.ndarray, images: int) -> None:
         self._sums = np.stack([np.bincount(image, w, images) for w in (values, None)])
@@ -69,14 +74,14 @@ class Mean:
 
 
 def count_matrix(row: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> Any:
-    """How often each (row, column) occurs, as a sparse matrix to multiply weights by."""
+    """Return how often each (row, column) occurs, as a sparse matrix to multiply weights by."""
     from scipy.sparse import csr_array  # slow to import
 
     return csr_array((np.ones(len(row), np.float32), (row, column)), shape=shape)
 
 
 def running(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
-    """`operation.accumulate` in place. On wide rows a loop is several times as fast."""
+    """Do `operation.accumulate` in place. On wide rows a loop is several times as fast."""
     if rows.shape[1] < _WIDE:
         return operation.accumulate(rows, out=rows)
     for previous, row in pairwise(rows):

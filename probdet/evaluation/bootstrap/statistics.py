@@ -20,16 +20,16 @@ Statistic = Callable[[np.ndarray], np.ndarray]
 
 
 class ResampledReport:
-    """Maps image weights (I, B) to each figure's values (B,).
+    """A report that maps image weights (I, B) to each figure's values (B,).
 
     Args:
         rows: those of `report.details.matches` that the box and class scores are means over.
     """
 
     def __init__(self, report: Report, rows: np.ndarray) -> None:
-        found = report.details.everything
-        self._by_tau = _coco_ap(found, PROTOCOLS[report.protocol].detection_limit(found))
-        self._others = _challenge_ap(found) | _means(report, rows)
+        detections = report.details.everything
+        self._by_tau = _coco_ap(detections, PROTOCOLS[report.protocol].detection_limit(detections))
+        self._others = _challenge_ap(detections) | _means(report, rows)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         ap = np.array([at_tau(weights) for at_tau in self._by_tau])
@@ -37,21 +37,21 @@ class ResampledReport:
         return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
 
 
-def _coco_ap(found: AlignedDetections, limit: int) -> list[Statistic]:
-    ranked = rank_by_class(found, image_rank(found.gt)[found.image])
-    objects = objects_to_find(found.gt)
+def _coco_ap(detections: AlignedDetections, limit: int) -> list[Statistic]:
+    ranked = rank_by_class(detections, image_rank(detections.gt)[detections.image])
+    objects = objects_to_find(detections.gt)
     return [
-        AveragePrecision(found.image, ranked, objects, counts, correct, sampled=True)
-        for counts, correct, _ in match_greedily_at(found, COCO_TAUS, limit)
+        AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
+        for not_ignored, correct, _ in match_greedily_at(detections, COCO_TAUS, limit)
     ]
 
 
-def _challenge_ap(found: AlignedDetections) -> dict[str, Statistic]:
-    if not found.gt.rules.challenge_ap or found.gt.rules.verified_labels_missing:
+def _challenge_ap(detections: AlignedDetections) -> dict[str, Statistic]:
+    if not detections.gt.rules.challenge_ap or detections.gt.rules.verified_labels_missing:
         return {}
-    ranked, objects = rank_by_class(found, found.row), with_ancestors(found.gt)
-    counts, correct = challenge_verdicts(found)
-    ap = AveragePrecision(found.image, ranked, objects, counts, correct, sampled=False)
+    ranked, objects = rank_by_class(detections, detections.row), with_ancestors(detections.gt)
+    not_ignored, correct = challenge_verdicts(detections)
+    ap = AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
     return {"challenge_AP": ap}
 
 
@@ -60,10 +60,12 @@ def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
     image, images = kept.image[matches.detection], report.images
     values = matched_scores(scores)
     values |= {name: scores[name] for name in CLASS_SCORES}
-    false = np.bincount(image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images)
+    false_positives = np.bincount(
+        image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images
+    )
     counted = missed | ~kept.gt.crowd
     return {
         **{name: Mean(value[rows], image[rows], images) for name, value in values.items()},
-        "false_positives_per_image": Mean(false, np.arange(images), images),
+        "false_positives_per_image": Mean(false_positives, np.arange(images), images),
         "missed_share": Mean(missed[counted], kept.gt.image[counted], images),
     }

@@ -14,9 +14,12 @@ _ROUNDING = 1e-9
 
 
 def best_assignment_costs(cost: np.ndarray, limit: int, margin: float = np.inf) -> list[float]:
-    """The least total costs in order: at most `limit`, none more than `margin` above the first.
+    """Return the total costs of the best assignments, in ascending order.
 
-    `cost` has no more rows than columns, and is infinite where a pair is not allowed.
+    Args:
+        cost: (rows, columns), with no more rows than columns. It is infinite for forbidden pairs.
+        limit: how many assignments to return at most.
+        margin: how far above the best a total may lie.
     """
     if len(cost) <= _FEW_ROWS:
         return _murty(cost, limit, margin)
@@ -56,7 +59,8 @@ def _independent_parts(
 
 
 def _murty(cost: np.ndarray, limit: int, margin: float) -> list[float]:
-    tiebreak, found = count(), list[float]()
+    """Return what `best_assignment_costs` does, without splitting the problem."""
+    tiebreak, totals = count(), list[float]()
     # Entries: cost, tiebreak, cost of the fixed rows, matrix of the free rows, their columns.
     queue: list[tuple[float, int, float, np.ndarray, np.ndarray]] = []
 
@@ -69,16 +73,16 @@ def _murty(cost: np.ndarray, limit: int, margin: float) -> list[float]:
         heapq.heappush(queue, (total, next(tiebreak), fixed, matrix, columns))
 
     push(0.0, cost)
-    while queue and (not found or queue[0][0] <= found[0] + margin):
+    while queue and (not totals or queue[0][0] <= totals[0] + margin):
         total, _, fixed, matrix, columns = heapq.heappop(queue)
-        found.append(total)
-        if len(found) == limit:
+        totals.append(total)
+        if len(totals) == limit:
             break
         # Split what is left: each part keeps the pairs before one row and forbids that row's.
         for column in columns.tolist():
-            own, forbidden = matrix[0, column], matrix.copy()
+            pair_cost, forbidden = matrix[0, column], matrix.copy()
             forbidden[0, column] = np.inf
             push(fixed, forbidden)
-            fixed, matrix = fixed + own, matrix[1:].copy()
+            fixed, matrix = fixed + pair_cost, matrix[1:].copy()
             matrix[:, column] = np.inf
-    return found
+    return totals

@@ -15,7 +15,13 @@ _ROUNDING = 1e-6
 
 
 class GreedyMatches(NamedTuple):
-    """For each detection: whether it counts (is not ignored), is a true positive, and its IoU."""
+    """COCO's verdict on each of N detections.
+
+    Attributes:
+        not_ignored: (N,) whether the detection counts, as either a true or a false positive.
+        correct: (N,) whether it is a true positive.
+        iou: (N,) a true positive's IoU with its object, and 0 for the others.
+    """
 
     not_ignored: np.ndarray
     correct: np.ndarray
@@ -23,37 +29,47 @@ class GreedyMatches(NamedTuple):
 
 
 def match_greedily_at(
-    found: AlignedDetections, taus: Sequence[float], limit: int | None = None
+    detections: AlignedDetections, taus: Sequence[float], limit: int | None = None
 ) -> Iterator[GreedyMatches]:
-    """Yield the verdicts at each IoU threshold.
+    """Yield COCO's verdicts at each IoU threshold.
 
-    Only the best `limit` detections of a class in an image count; by default, as many as in AP.
+    Args:
+        taus: the IoU thresholds.
+        limit: how many detections of a class count in an image. By default, as many as in AP.
     """
-    limit = limit or detection_limit(found)
-    verified = is_verified(found.gt, found.image, found.label)
+    limit = limit or detection_limit(detections)
+    verified = is_verified(detections.gt, detections.image, detections.label)
     # Most detections lie too little inside any object to match it, and need no matching.
-    inside = best_of_class(found, with_ancestors(found.gt), share_inside)[1]
-    beyond_limit = np.bincount(found.image)[found.image] > limit
+    inside = best_of_class(detections, with_ancestors(detections.gt), share_inside)[1]
+    beyond_limit = np.bincount(detections.image)[detections.image] > limit
     contested = verified & ((inside >= min(taus) - _ROUNDING) | beyond_limit)
     contestants = np.flatnonzero(contested)
-    coco = run_coco(found, contestants, limit, taus)
+    coco = run_coco(detections, contestants, limit, taus)
     for tau in taus:
         table = coco.per_instance(tau)[0]
         rows, hit = contestants[table["dt_id"] - 1], ~table["ignore"] & (table["gt_id"] >= 0)
-        result = GreedyMatches(
-            verified & ~contested, np.zeros(len(found), bool), np.zeros(len(found))
+        verdicts = GreedyMatches(
+            verified & ~contested, np.zeros(len(detections), bool), np.zeros(len(detections))
         )
-        result.not_ignored[rows], result.correct[rows] = ~table["ignore"], hit
-        result.iou[rows[hit]] = table["iou"][hit]
-        yield result
+        verdicts.not_ignored[rows], verdicts.correct[rows] = ~table["ignore"], hit
+        verdicts.iou[rows[hit]] = table["iou"][hit]
+        yield verdicts
 
 
-def match_greedily(found: AlignedDetections, priority: np.ndarray) -> GreedyMatches:
-    """At an IoU of 0.5, when detections are accepted by descending `priority` with no limit.
+def match_greedily(detections: AlignedDetections, priority: np.ndarray) -> GreedyMatches:
+    """Decide which detections are correct at an IoU of 0.5: the one definition of "correct".
 
-    A detection's verdict then does not depend on how many after it are accepted.
+    Their number is not limited, so a verdict does not depend on how many detections follow it.
+
+    Args:
+        priority: (N,), such as the scores. Detections claim objects in descending order of it.
+
+    Returns:
+        The verdicts, in the order of `detections`.
     """
-    return next(match_greedily_at(found.replace(score=priority), [0.5], limit=max(len(found), 1)))
+    return next(
+        match_greedily_at(detections.replace(score=priority), [0.5], limit=max(len(detections), 1))
+    )
 
 
 def best_f1_threshold(detections: AlignedDetections) -> float | None:
@@ -61,10 +77,10 @@ def best_f1_threshold(detections: AlignedDetections) -> float | None:
 
     Classes are pooled, and matched at an IoU of 0.5. None means that no detection is correct.
     """
-    counts, correct, _ = match_greedily(detections, detections.score)
+    not_ignored, correct, _ = match_greedily(detections, detections.score)
     if not correct.any():
         return None
-    ranked = np.flatnonzero(counts)[np.argsort(-detections.score[counts])]
+    ranked = np.flatnonzero(not_ignored)[np.argsort(-detections.score[not_ignored])]
     score, objects = detections.score[ranked], len(objects_to_find(detections.gt))
     f1 = 2 * np.cumsum(correct[ranked]) / (np.arange(1, len(ranked) + 1) + objects)
     last_of_its_score = np.append(score[1:] != score[:-1], True)

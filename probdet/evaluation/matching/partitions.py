@@ -1,4 +1,4 @@
-"""The default protocol's matcher: each detection against the object that it overlaps most."""
+"""Which object each detection is on, and its partition: true positive, duplicate and so on."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from probdet.structures.columns import Columns, positions, rows_by_group
 from probdet.structures.hierarchy import is_verified
 from probdet.structures.overlaps import Measure, best_overlaps
 
-TAUS = np.linspace(0.5, 0.95, 10).round(2)
+TAUS = np.linspace(0.5, 0.95, 10).round(2)  # the IoU thresholds
 MIN_IOU = 0.1  # at or below this, a detection is on no object
 
 PARTITIONS = ("true_positive", "duplicate", "localization_error", "false_positive")
@@ -34,17 +34,23 @@ class Matches(Columns):
     partition: np.ndarray
 
 
-def match(found: AlignedDetections) -> tuple[Matches, np.ndarray]:
-    """One row per detection, in their order; and a mask of the missed objects."""
-    gt = found.gt
-    best, iou = nearest_objects(gt, found.image, found.mean)
-    ignored = ((iou < 0.5) & in_crowd(found)) | ~is_verified(gt, found.image, found.label)
-    best = np.where((iou > MIN_IOU) & ~ignored, best, -1)
+def match(detections: AlignedDetections) -> tuple[Matches, np.ndarray]:
+    """Match each detection, and put it into a partition at each of the IoU thresholds `TAUS`.
 
-    poor = np.where(ignored, IGNORED, np.where(best < 0, FALSE_POSITIVE, LOCALIZATION_ERROR))
+    Returns:
+        One row for each detection, in their order; and a mask of the missed objects of the
+        ground truth.
+    """
+    gt = detections.gt
+    best, iou, ignored = match_boxes(gt, detections.image, detections.mean, detections.label)
+
+    poor = np.where(best < 0, FALSE_POSITIVE, LOCALIZATION_ERROR)
+    poor[ignored] = IGNORED
     partition = np.repeat(poor.astype(np.int8)[:, None], len(TAUS), 1)
+
+    # Of the detections close enough to an object, the top-scoring one is its true positive.
     close = np.flatnonzero((iou >= 0.5) & ~ignored)
-    close = close[np.lexsort((-found.score[close], best[close]))]
+    close = close[np.lexsort((-detections.score[close], best[close]))]
     partition[close] = LEFT_OUT
     for column, tau in enumerate(TAUS):
         rows = close[iou[close] >= tau]
@@ -53,41 +59,86 @@ def match(found: AlignedDetections) -> tuple[Matches, np.ndarray]:
 
     missed = ~gt.crowd
     missed[best[best >= 0]] = False
-    return Matches(np.arange(len(found)), best, iou, partition), missed
+    return Matches(np.arange(len(detections)), best, iou, partition), missed
 
 
-def matches_on_objects(found: AlignedDetections) -> Matches:
-    """The rows of `match` that have an object."""
-    matches = match(found)[0]
+def matches_on_objects(detections: AlignedDetections) -> Matches:
+    """Return the rows of `match` that have an object: the detections called "matched"."""
+    matches = match(detections)[0]
     return matches[matches.object >= 0]
+
+
+def match_boxes(
+    gt: GroundTruth, image: np.ndarray, boxes: np.ndarray, label: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Decide which object each box is on. This is the one definition of "matched".
+
+    A box is on the object that it overlaps most, of any class, if their IoU is above 0.1. It is
+    ignored if its class is not verified in its image, or if that IoU is below 0.5 and half of the
+    box lies in a crowd region of its class.
+
+    Args:
+        image: (N,) indices into `gt.images`.
+        boxes: (N, 4) corners in pixels.
+        label: (N,) indices into `gt.classes`. Leave it out for a detector with other classes than
+            the ground truth's: every box then counts as verified, and every crowd as of its class.
+
+    Returns:
+        (N,) each: the object's row in `gt`, or -1 for none; the highest IoU; and whether the box
+        is ignored, in which case it has no object.
+    """
+    best, iou = nearest_objects(gt, image, boxes)
+    crowds = gt[gt.crowd]
+    if label is None:
+        _, share_in_crowd = best_overlaps(boxes, image, crowds.box, crowds.image, share_inside)
+        verified = np.ones(len(boxes), bool)
+    else:
+        _, share_in_crowd = _best_of_class(crowds, image, boxes, label, share_inside)
+        verified = is_verified(gt, image, label)
+    ignored = ((iou < 0.5) & (share_in_crowd >= 0.5)) | ~verified
+    return np.where((iou > MIN_IOU) & ~ignored, best, -1), iou, ignored
 
 
 def nearest_objects(
     gt: GroundTruth, image: np.ndarray, boxes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each box's non-crowd object of highest IoU, of any class (or -1), and that IoU."""
+    """Find the object that each box overlaps most, of any class, leaving crowd regions aside.
+
+    Args:
+        image: (N,) indices into `gt.images`.
+        boxes: (N, 4) corners in pixels.
+
+    Returns:
+        (N,) each: the object's row in `gt`, or -1 for none, and its IoU with the box.
+    """
     objects = np.flatnonzero(~gt.crowd)
     best, iou = best_overlaps(boxes, image, gt.box[objects], gt.image[objects])
     return np.append(objects, -1)[best], iou
 
 
-def rank_by_class(found: AlignedDetections, ties: np.ndarray) -> list[np.ndarray]:
-    """Each class's rows by descending score, and then by `ties`."""
-    order = np.lexsort((ties, -found.score))
-    return [order[rows] for rows in rows_by_group(found.label[order], len(found.gt.classes))]
-
-
-def in_crowd(found: AlignedDetections) -> np.ndarray:
-    """Whether half of each detection lies in one crowd region of its class."""
-    crowds = found.gt[found.gt.crowd]
-    return best_of_class(found, crowds, share_inside)[1] >= 0.5
+def rank_by_class(detections: AlignedDetections, ties: np.ndarray) -> list[np.ndarray]:
+    """Return each class's rows by descending score, and then by ascending `ties` (N,)."""
+    order = np.lexsort((ties, -detections.score))
+    return [
+        order[rows] for rows in rows_by_group(detections.label[order], len(detections.gt.classes))
+    ]
 
 
 def best_of_class(
-    found: AlignedDetections, objects: GroundTruth, measure: Measure
+    detections: AlignedDetections, objects: GroundTruth, measure: Measure
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `best_overlaps`, among the objects of each detection's image and class."""
-    count = len(objects.classes)
-    keys, group = np.unique(objects.image * count + objects.label, return_inverse=True)
-    own = positions(found.image * count + found.label, keys)
-    return best_overlaps(found.mean, own, objects.box, group, measure)
+    """Find the object of each detection's image and class that it overlaps most by `measure`.
+
+    Returns:
+        (N,) each: the row in `objects`, or -1 for none, and the overlap.
+    """
+    return _best_of_class(objects, detections.image, detections.mean, detections.label, measure)
+
+
+def _best_of_class(
+    objects: GroundTruth, image: np.ndarray, boxes: np.ndarray, label: np.ndarray, measure: Measure
+) -> tuple[np.ndarray, np.ndarray]:
+    classes = len(objects.classes)
+    keys, object_group = np.unique(objects.image * classes + objects.label, return_inverse=True)
+    box_group = positions(image * classes + label, keys)
+    return best_overlaps(boxes, box_group, objects.box, object_group, measure)

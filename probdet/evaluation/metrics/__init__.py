@@ -1,48 +1,72 @@
-"""Metrics computed on request. Each module's `compute(everything, kept)` gives sections."""
+"""The metrics, and the registry of those that are computed only on request.
+
+To add an optional metric, write a module with a `compute(everything, kept)` that returns its
+sections of the report, and list it in `METRICS`. Its module is imported when it is asked for.
+"""
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from probdet.errors import check_choice
 from probdet.structures import AlignedDetections
 
-# Each metric's module, and whether it needs class vectors and covariances.
+
+class UndefinedMetric(Exception):
+    """The predictions or the ground truth lack what a metric needs."""
+
+
+class OptionalMetric(NamedTuple):
+    """A metric's module, and whether it needs class vectors and box distributions."""
+
+    module: str
+    probabilistic: bool
+
+
 METRICS = {
-    "olrp": ("lrp", False),
-    "laece": ("score_calibration", False),
-    "pdq": ("pdq", True),
-    "pmb_nll": ("pmb_nll", True),
+    "olrp": OptionalMetric("lrp", probabilistic=False),
+    "laece": OptionalMetric("score_calibration", probabilistic=False),
+    "pdq": OptionalMetric("pdq", probabilistic=True),
+    "pmb_nll": OptionalMetric("pmb_nll", probabilistic=True),
 }
 _ALIASES = dict.fromkeys(("laece0", "laace0", "laace", "dece", "d_ece"), "laece")
 
 
-def chosen(names: Sequence[str]) -> list[str]:
-    given = [names] if isinstance(names, str) else names
-    given = [name.lower().replace("-", "_") for name in given]
-    given = [_ALIASES.get(name, name) for name in given]
-    for name in given:
-        check_choice("metric", name, (*METRICS, "all"))
-    return [name for name in METRICS if name in given or "all" in given]
+def canonical_names(names: Sequence[str]) -> list[str]:
+    """Return the keys of `METRICS` that a user means by names such as "PMB-NLL" or "all"."""
+    if isinstance(names, str):
+        names = [names]
+    requested = set()
+    for name in names:
+        key = name.lower().replace("-", "_")
+        key = _ALIASES.get(key, key)
+        check_choice("metric", key, (*METRICS, "all"))
+        requested.add(key)
+    return [key for key in METRICS if key in requested or "all" in requested]
 
 
 def compute(
     names: list[str], everything: AlignedDetections, kept: AlignedDetections
 ) -> tuple[dict[str, Any], list[str]]:
-    """The sections, and a note for each metric that these predictions do not allow."""
+    """Compute optional metrics.
+
+    Args:
+        names: keys of `METRICS`.
+        everything, kept: all detections, and those at or above the score threshold.
+
+    Returns:
+        The sections for the report's `further`, and a note for each metric that is undefined.
+    """
+    is_probabilistic = not (everything.probs is None or everything.predictions.covariance is None)
     sections: dict[str, Any] = {}
     notes = []
     for name in names:
-        module, probabilistic = METRICS[name]
+        metric = METRICS[name]
         try:
-            if probabilistic and (everything.probs is None or everything.covariance is None):
-                raise Undefined("it needs cls_prob and bbox_covar")
-            sections |= import_module(f"{__name__}.{module}").compute(everything, kept)
-        except Undefined as reason:
+            if metric.probabilistic and not is_probabilistic:
+                raise UndefinedMetric("it needs cls_prob and bbox_covar")
+            sections |= import_module(f"{__name__}.{metric.module}").compute(everything, kept)
+        except UndefinedMetric as reason:
             sections[name] = {name: None}
             notes.append(f"{name} is null: {reason}.")
     return sections, notes
-
-
-class Undefined(Exception):
-    """The predictions lack what a metric needs."""

@@ -18,24 +18,28 @@ LEVELS = np.arange(1, BINS) / BINS
 _VALUES_PER_BLOCK = 1 << 19
 
 
-def marginal_calibration_errors(found: AlignedDetections, matches: Matches) -> np.ndarray:
-    """(10,) the debiased L2 error on equal-mass bins (Kumar, Liang and Ma 2019).
+def marginal_calibration_errors(detections: AlignedDetections, matches: Matches) -> np.ndarray:
+    """Return the class vectors' debiased L2 error on equal-mass bins (Kumar, Liang and Ma 2019).
 
     Under a softmax it is the root mean square over the columns; sigmoid columns are pooled.
+
+    Returns:
+        (10,), one for each IoU threshold, or NaN without class vectors. Lower is better.
     """
-    if found.probs is None or not len(matches):
+    if detections.probs is None or not len(matches):
         return np.full(len(TAUS), np.nan)
     # A row is either on its object or background, at every tau at which it takes part.
     on_object = (matches.partition <= DUPLICATE).any(1)
-    label = np.where(on_object, true_labels(found, matches), len(found.gt.classes))
+    label = np.where(on_object, true_labels(detections, matches), len(detections.gt.classes))
     members = np.ascontiguousarray(matches.partition.T <= FALSE_POSITIVE)
-    errors = _per_column if found.softmax else _pooled
-    return np.sqrt(errors(found.probs, matches.detection, label, members))
+    errors = _per_column if detections.softmax else _pooled
+    return np.sqrt(errors(detections.probs, matches.detection, label, members))
 
 
 def _per_column(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
+    """Return the (10,) mean squared errors of the columns, given each tau's `members` (10, R)."""
     width = probs.shape[1]
     positives, step = rows_by_group(label, width), max(16, _VALUES_PER_BLOCK // len(rows))
     total = np.zeros(len(members))
@@ -44,14 +48,17 @@ def _per_column(
         for tau, member in enumerate(members):
             ordered = columns.compress(member, 1)
             ordered.sort()
-            for column, values, own in zip(columns, ordered, positives[start:], strict=False):
-                total[tau] += _squared_error(values, column[own[member[own]]])
+            for column, values, positive_rows in zip(
+                columns, ordered, positives[start:], strict=False
+            ):
+                total[tau] += _squared_error(values, column[positive_rows[member[positive_rows]]])
     return total / width
 
 
 def _pooled(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
+    """Return the (10,) squared errors of all columns as one, given each tau's `members` (10, R)."""
     errors = []
     for member in members:
         values, positive = probs[rows[member]].ravel(), member & (label < probs.shape[1])
@@ -61,7 +68,7 @@ def _pooled(
 
 
 def _squared_error(ordered: np.ndarray, positives: np.ndarray) -> float:
-    """From all probabilities, sorted, and those among them whose event happened."""
+    """Return the debiased squared error. The arguments are those of `equal_mass_bins`."""
     if not len(ordered):
         return np.nan
     count, predicted, observed = equal_mass_bins(ordered, positives)
@@ -70,7 +77,15 @@ def _squared_error(ordered: np.ndarray, positives: np.ndarray) -> float:
 
 
 def equal_mass_bins(ordered: np.ndarray, positives: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each bin's count, mean probability and share of events. Equal values share a bin."""
+    """Divide probabilities into up to 15 equally full bins. Equal values share a bin.
+
+    Args:
+        ordered: all the probabilities, sorted.
+        positives: those among them whose event happened.
+
+    Returns:
+        Each bin's count, its mean probability, and the share of its events that happened.
+    """
     number = np.arange(1, min(BINS, len(ordered)) + 1)
     size, larger = divmod(len(ordered), len(number))
     tops = np.unique(ordered[number * size + np.minimum(number, larger) - 1])
@@ -81,24 +96,28 @@ def equal_mass_bins(ordered: np.ndarray, positives: np.ndarray) -> tuple[np.ndar
 
 
 def regression_calibration_errors(
-    found: AlignedDetections, matches: Matches
+    detections: AlignedDetections, matches: Matches
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(10,) each: the mean and the largest squared gap between a quantile's level and its share.
+    """Return the squared gaps between quantiles' levels and the shares of true edges below them.
 
-    Per class and corner coordinate, then averaged (Kuleshov, Fenner and Ermon 2018).
+    They are taken for each class and edge, and then averaged (Kuleshov, Fenner and Ermon 2018).
+
+    Returns:
+        The mean and the largest gap over the levels, each (10,) for the IoU thresholds, or NaN
+        without box distributions. Lower is better.
     """
     errors = np.full((2, len(TAUS)), np.nan)
     matches = matches[(matches.partition <= LOCALIZATION_ERROR).any(1)]
-    distribution = found.distribution
+    distribution = detections.distribution
     if distribution is None or not len(matches):
         return errors[0], errors[1]
-    cdf = distribution[matches.detection].edge_cdf(found.gt.box[matches.object])
+    cdf = distribution[matches.detection].edge_cdf(detections.gt.box[matches.object])
     if np.isnan(cdf).any():  # an edge has no spread at all
         return errors[0], errors[1]
 
-    cell = (true_labels(found, matches)[:, None] * 4 + np.arange(4)) * BINS
+    cell = (true_labels(detections, matches)[:, None] * 4 + np.arange(4)) * BINS
     cell += LEVELS.searchsorted(cdf, "right")
-    cells = len(found.gt.classes) * 4 * BINS
+    cells = len(detections.gt.classes) * 4 * BINS
     for tau, partition in enumerate(matches.partition.T):
         counts = np.bincount(cell[partition <= LOCALIZATION_ERROR].ravel(), minlength=cells)
         below = counts.reshape(-1, BINS).cumsum(1)

@@ -12,41 +12,46 @@ from probdet.structures.overlaps import first_of_each
 
 
 class ChallengeVerdicts(NamedTuple):
-    counts: np.ndarray  # (N,) whether each detection is scored at all
-    correct: np.ndarray  # (N,)
+    """Whether each detection is scored at all, and whether it is a true positive; (N,) each."""
+
+    not_ignored: np.ndarray
+    correct: np.ndarray
 
 
-def challenge_verdicts(found: AlignedDetections) -> ChallengeVerdicts:
-    gt = with_ancestors(found.gt)
-    correct = np.zeros(len(found), bool)
+def challenge_verdicts(detections: AlignedDetections) -> ChallengeVerdicts:
+    """Return the verdicts by the challenge's rules for hierarchy, groups and verified labels."""
+    gt = with_ancestors(detections.gt)
+    correct = np.zeros(len(detections), bool)
 
     def credit_best(rows: np.ndarray, target: np.ndarray) -> None:
-        correct[rows[first_of_each(target[rows], -found.score[rows])]] = True
+        correct[rows[first_of_each(target[rows], -detections.score[rows])]] = True
 
     # A detection looks only at its best box, and never falls back to a second.
-    box, overlap = best_of_class(found, gt[~gt.crowd], iou)
+    box, overlap = best_of_class(detections, gt[~gt.crowd], iou)
     credit_best(np.flatnonzero(overlap >= 0.5), box)
     # A group absorbs what is left, and counts once, at its best score.
-    group, inside = best_of_class(found, gt[gt.crowd], share_inside)
+    group, inside = best_of_class(detections, gt[gt.crowd], share_inside)
     absorbed = ~correct & (inside >= 0.5)
     credit_best(np.flatnonzero(absorbed), group)
-    counts = is_verified(found.gt, found.image, found.label) & (correct | ~absorbed)
-    return ChallengeVerdicts(counts, correct)
+    not_ignored = is_verified(detections.gt, detections.image, detections.label) & (
+        correct | ~absorbed
+    )
+    return ChallengeVerdicts(not_ignored, correct)
 
 
-def challenge_ap(found: AlignedDetections) -> np.ndarray:
-    """(K,) the area under each class's precision envelope, or NaN without objects.
+def challenge_ap(detections: AlignedDetections) -> np.ndarray:
+    """Return the (K,) areas under the classes' precision envelopes, or NaN without objects.
 
     All are NaN without the verified labels, which are what makes most false positives count.
     """
-    classes = len(found.gt.classes)
-    if found.gt.rules.verified_labels_missing:
+    classes = len(detections.gt.classes)
+    if detections.gt.rules.verified_labels_missing:
         return np.full(classes, np.nan)
-    counts, correct = challenge_verdicts(found)
-    objects = np.bincount(with_ancestors(found.gt).label, minlength=classes)
+    not_ignored, correct = challenge_verdicts(detections)
+    objects = np.bincount(with_ancestors(detections.gt).label, minlength=classes)
     areas = []
-    for rows in rank_by_class(found, found.row):
-        rank = np.flatnonzero(correct[rows[counts[rows]]]) + 1
+    for rows in rank_by_class(detections, detections.row):
+        rank = np.flatnonzero(correct[rows[not_ignored[rows]]]) + 1
         precision = np.arange(1, len(rank) + 1) / rank
         areas.append(np.maximum.accumulate(precision[::-1]).sum())
     return np.array(areas) / np.where(objects, objects, np.nan)

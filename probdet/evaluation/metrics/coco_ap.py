@@ -35,13 +35,13 @@ def detection_limit(detections: AlignedDetections) -> int:
 class CocoEvaluation:
     """COCO's figures, from the `limit` best detections of each class in each image."""
 
-    def __init__(self, found: AlignedDetections, limit: int) -> None:
-        self.gt = found.gt
-        verified = is_verified(found.gt, found.image, found.label)
-        self._coco = run_coco(found, slice(None) if verified.all() else verified, limit)
+    def __init__(self, detections: AlignedDetections, limit: int) -> None:
+        self.gt = detections.gt
+        verified = is_verified(detections.gt, detections.image, detections.label)
+        self._coco = run_coco(detections, slice(None) if verified.all() else verified, limit)
 
     def summary(self) -> dict[str, float | None]:
-        """COCO's twelve numbers. None stands for no objects of that size, or unknown sizes."""
+        """Return COCO's twelve numbers. None means no objects of a size, or unknown sizes."""
         self._coco.summarize()
         # COCO's summary looks for the first at a limit of 100, whatever the limit is.
         per_class = self.per_class()
@@ -53,12 +53,12 @@ class CocoEvaluation:
         }
 
     def per_class(self) -> np.ndarray:
-        """(K,) AP, or NaN without objects."""
+        """Return the (K,) AP of each class, or NaN without objects."""
         precision = self._coco.eval["precision"][..., 0, -1].mean((0, 1))
         return np.where(precision < 0, np.nan, precision)
 
     def best_f1_scores(self) -> np.ndarray:
-        """(K,) the score at the first recall of greatest F1, or -1 without objects."""
+        """Return the (K,) scores at the first recall of greatest F1, or -1 without objects."""
         precision = self._coco.eval["precision"][..., 0, -1].mean(0)
         scores = self._coco.eval["scores"][..., 0, -1].mean(0)
         recall = self._coco.params.recThrs[:, None]
@@ -67,16 +67,25 @@ class CocoEvaluation:
 
 
 def run_coco(
-    found: AlignedDetections,
+    detections: AlignedDetections,
     rows: np.ndarray | slice,
     limit: int,
     taus: Sequence[float] | None = None,
 ) -> COCOeval:
-    """Evaluate those rows. With `taus`, only at those IoU thresholds and not by size."""
-    rank = image_rank(found.gt)
-    boxes, columns = to_xywh(found.mean[rows]), (found.score[rows], found.label[rows])
-    table = np.column_stack([rank[found.image[rows]], boxes, *columns])
-    truth = COCO(_annotations(with_ancestors(found.gt), rank), verbose=False)
+    """Run COCO's evaluation, and return it with its results accumulated.
+
+    Args:
+        rows: the detections to evaluate.
+        limit: how many detections of a class count in an image.
+        taus: if given, evaluate only at these IoU thresholds, and not by size.
+    """
+    rank = image_rank(detections.gt)
+    boxes, columns = (
+        to_xywh(detections.mean[rows]),
+        (detections.score[rows], detections.label[rows]),
+    )
+    table = np.column_stack([rank[detections.image[rows]], boxes, *columns])
+    truth = COCO(_annotations(with_ancestors(detections.gt), rank), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
     coco = COCOeval(truth, results, "bbox", print_function=lambda line: None)
@@ -91,12 +100,12 @@ def run_coco(
 
 
 def image_rank(gt: GroundTruth) -> np.ndarray:
-    """(I,) numbers that sort as the image ids do, which is how COCO breaks ties between scores."""
+    """Return (I,) numbers that sort as the image ids do, by which COCO breaks ties of scores."""
     return np.argsort(np.argsort(gt.images.id))
 
 
 def objects_to_find(gt: GroundTruth) -> GroundTruth:
-    """Those that recall is a share of."""
+    """Return the objects that recall is a share of: no crowds, and copies for ancestor classes."""
     return with_ancestors(gt[~gt.crowd])
 
 

@@ -14,7 +14,7 @@ from ultrafast_pycocotools import mask as rle
 
 from probdet.distributions import BoxDistribution
 from probdet.errors import InputError
-from probdet.evaluation.metrics import Undefined
+from probdet.evaluation.metrics import UndefinedMetric
 from probdet.progress import progress
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.columns import rows_by_group
@@ -27,13 +27,15 @@ Window = tuple[int, int, int, int]
 
 
 class _Object(NamedTuple):
+    """The pixels of an annotated object."""
+
     window: Window
     mask: np.ndarray | None  # over the window; None if it is full
     pixels: int
 
 
 class _Heat(NamedTuple):
-    """Over the window where P > 0. Both maps are 0 where P is."""
+    """A detection's log probabilities over the window where P > 0. Both maps are 0 where P is."""
 
     window: Window
     inside: np.ndarray  # log(P + epsilon) - log(epsilon)
@@ -42,54 +44,62 @@ class _Heat(NamedTuple):
 
 
 def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
-    """Against boxes, and against masks too if the ground truth has any."""
+    """Return the PDQ of the kept detections.
+
+    Returns:
+        The section `pdq_boxes`, and `pdq_masks` too if the ground truth has masks. Each has the
+        PDQ, the true positives' mean spatial and label quality, and the counts `tp`, `fp` and `fn`.
+    """
     gt = kept.gt
     if not (gt.images.width * gt.images.height)[kept.image].all():
-        raise Undefined("it needs image sizes; add them to the ground truth, or give `images`")
+        raise UndefinedMetric(
+            "it needs image sizes; add them to the ground truth, or give `images`"
+        )
     kinds = ["pdq_boxes"] + ["pdq_masks"] * (gt.mask is not None and any(gt.mask))
     totals = np.zeros((len(kinds), 4))
-    rows = zip(
+    by_image = zip(
         rows_by_group(kept.image, len(gt.images)),
         rows_by_group(gt.image, len(gt.images)),
         strict=True,
     )
-    for image, (found, objects) in enumerate(progress(rows, "PDQ", total=len(gt.images))):
-        if len(found) and len(objects):
+    for image, (rows, objects) in enumerate(progress(by_image, "PDQ", total=len(gt.images))):
+        if len(rows) and len(objects):
             size = int(gt.images.width[image]), int(gt.images.height[image])
-            totals += _image_totals(kept[found], gt[objects], size, len(kinds))
+            totals += _image_totals(kept[rows], gt[objects], size, len(kinds))
     return {
         kind: _section(total, len(kept), len(gt)) for kind, total in zip(kinds, totals, strict=True)
     }
 
 
-def _section(totals: np.ndarray, found: int, objects: int) -> dict[str, Any]:
+def _section(totals: np.ndarray, detections: int, objects: int) -> dict[str, Any]:
     tp, (pair, spatial, label) = round(totals[0]), totals[1:]
-    everything = found + objects - tp
+    outcomes = detections + objects - tp
     return {
-        "pdq": pair / everything if everything else None,
+        "pdq": pair / outcomes if outcomes else None,
         "spatial": spatial / tp if tp else None,
         "label": label / tp if tp else None,
         "tp": tp,
-        "fp": found - tp,
+        "fp": detections - tp,
         "fn": objects - tp,
     }
 
 
 def _image_totals(
-    found: AlignedDetections, gt: GroundTruth, size: tuple[int, int], kinds: int
+    detections: AlignedDetections, gt: GroundTruth, size: tuple[int, int], kinds: int
 ) -> np.ndarray:
-    """For boxes and then masks: the true positives, and their sums of the three qualities."""
-    distribution = found.distribution
-    assert found.probs is not None and distribution is not None
+    """Return (kinds, 4) for boxes and then masks: true positives, and their summed qualities."""
+    distribution = detections.distribution
+    assert detections.probs is not None and distribution is not None
     objects = [_from_box(box, size) for box in gt.box]
     if kinds > 1 and gt.mask is not None:
         objects += [
-            _from_mask(m, size, gt.source) or box for m, box in zip(gt.mask, objects, strict=True)
+            _from_mask(mask, size, gt.source) or box
+            for mask, box in zip(gt.mask, objects, strict=True)
         ]
     windows = _windows(distribution, size)
     heats = (_heat(distribution, row, window, size) for row, window in enumerate(windows))
-    qualities = np.array([[_spatial_quality(heat, obj) for obj in objects] for heat in heats])
-    label, totals = found.probs[:, gt.label].astype(float), []
+    qualities = np.array([[_spatial_quality(heat, target) for target in objects] for heat in heats])
+    label, totals = detections.probs[:, gt.label].astype(float), []
     for spatial in np.hsplit(qualities, kinds):
         pair = np.sqrt(spatial * label)
         i, j = linear_sum_assignment(pair, maximize=True)
@@ -108,6 +118,7 @@ def _from_box(box: np.ndarray, size: tuple[int, int]) -> _Object:
 
 
 def _from_mask(segmentation: Any, size: tuple[int, int], source: str) -> _Object | None:
+    """Return the object of a COCO segmentation, or None if that is empty."""
     if not segmentation:
         return None
     try:
@@ -167,16 +178,23 @@ def _corner_between(
     return cdf
 
 
-def _spatial_quality(heat: _Heat, obj: _Object) -> float:
-    a, b = heat.window, obj.window
+def _spatial_quality(heat: _Heat, target: _Object) -> float:
+    """Return exp(-foreground loss - background loss) of one detection on one object."""
+    a, b = heat.window, target.window  # each is (left, top, right, bottom)
     left, top, right, bottom = max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])
     if left >= right or top >= bottom:
         return 0.0
-    ours = np.s_[top - a[1] : bottom - a[1], left - a[0] : right - a[0]]
-    theirs = np.s_[top - b[1] : bottom - b[1], left - b[0] : right - b[0]]
-    inside = heat.inside[ours] if obj.mask is None else heat.inside[ours] * obj.mask[theirs]
-    log_quality = math.log(_EPSILON) + float(inside.sum(1).sum(dtype=float)) / obj.pixels
+    in_heat = np.s_[top - a[1] : bottom - a[1], left - a[0] : right - a[0]]
+    in_object = np.s_[top - b[1] : bottom - b[1], left - b[0] : right - b[0]]
+    inside = (
+        heat.inside[in_heat]
+        if target.mask is None
+        else heat.inside[in_heat] * target.mask[in_object]
+    )
+    log_quality = math.log(_EPSILON) + float(inside.sum(1).sum(dtype=float)) / target.pixels
     if log_quality < math.log(_MIN_SPATIAL):
         return 0.0
-    quality = math.exp(log_quality + (heat.outside_total - heat.outside[ours].sum()) / obj.pixels)
+    quality = math.exp(
+        log_quality + (heat.outside_total - heat.outside[in_heat].sum()) / target.pixels
+    )
     return min(quality, 1.0) if quality >= _MIN_SPATIAL else 0.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from probdet.distributions import BoxDistribution
 from probdet.evaluation.matching.assignments import best_assignment_costs
-from probdet.evaluation.metrics import Undefined
+from probdet.evaluation.metrics import UndefinedMetric
 from probdet.evaluation.metrics.scores import mean
 from probdet.progress import progress
 from probdet.structures import AlignedDetections
@@ -19,22 +19,24 @@ _NEGLIGIBLE = 12.0  # all the assignments this much worse than the best add unde
 
 
 def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
-    """Over all detections. An image whose objects cannot all be explained is infinite."""
+    """Return the section `pmb_nll`, which is over all detections whatever the score threshold.
+
+    An image whose objects cannot all be explained has an infinite NLL. The section counts those
+    images, and gives the mean of the others.
+    """
     gt, distribution = everything.gt, everything.distribution
     assert distribution is not None
     if np.isnan(distribution.log_prob(everything.mean)).any():
-        raise Undefined("some covariances are singular")
-    rows = zip(
+        raise UndefinedMetric("some covariances are singular")
+    by_image = zip(
         rows_by_group(everything.image, len(gt.images)),
         rows_by_group(gt.image, len(gt.images)),
         strict=True,
     )
-    values = np.array(
-        [
-            _image_nll(everything[found], distribution[found], gt.box[objects], gt.label[objects])
-            for found, objects in progress(rows, "PMB-NLL", total=len(gt.images))
-        ]
-    )
+    values = np.empty(len(gt.images))
+    for image, (rows, objects) in enumerate(progress(by_image, "PMB-NLL", total=len(gt.images))):
+        boxes, labels = gt.box[objects], gt.label[objects]
+        values[image] = _image_nll(everything[rows], distribution[rows], boxes, labels)
     finite = np.isfinite(values)
     return {
         "pmb_nll": {"pmb_nll": mean(values[finite]), "pmb_nll_infinite_images": (~finite).sum()}
@@ -42,12 +44,16 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
 
 
 def _image_nll(
-    found: AlignedDetections, distribution: BoxDistribution, boxes: np.ndarray, labels: np.ndarray
+    detections: AlignedDetections,
+    distribution: BoxDistribution,
+    boxes: np.ndarray,
+    labels: np.ndarray,
 ) -> float:
-    assert found.probs is not None
-    probs = found.probs.astype(float).clip(_CLIP, 1 - _CLIP)
-    foreground = probs[:, : len(found.gt.classes)]
-    exists = 1 - probs[:, -1] if found.softmax else probs.max(1)
+    """Return the NLL of one image's objects, whose `boxes` are (M, 4) and `labels` (M,)."""
+    assert detections.probs is not None
+    probs = detections.probs.astype(float).clip(_CLIP, 1 - _CLIP)
+    foreground = probs[:, : len(detections.gt.classes)]
+    exists = 1 - probs[:, -1] if detections.softmax else probs.max(1)
     weak = exists <= _POISSON_BELOW
     log_absent = np.log1p(-exists[~weak])
     base = exists[weak].sum() - log_absent.sum()

@@ -23,15 +23,15 @@ _BLOCK = 2048  # rows whose quadrature nodes stay in the processor's cache
 _ROUNDING = 1e-12  # a box on a region's very border lies inside it
 
 
-def true_labels(found: AlignedDetections, matches: Matches) -> np.ndarray:
-    """The class of each row's object, or K for background."""
-    return np.append(found.gt.label, len(found.gt.classes))[matches.object]
+def true_labels(detections: AlignedDetections, matches: Matches) -> np.ndarray:
+    """Return the (R,) class of each match's object, or K for background."""
+    return np.append(detections.gt.label, len(detections.gt.classes))[matches.object]
 
 
-def residuals(found: AlignedDetections, matches: Matches) -> np.ndarray:
-    """(R, 4) the object's corners minus the mean, in pixels; NaN without an object."""
-    true = np.vstack([found.gt.box, np.full(4, np.nan)])[matches.object]
-    return true - found.mean[matches.detection]
+def residuals(detections: AlignedDetections, matches: Matches) -> np.ndarray:
+    """Return the (R, 4) true corners minus the detected ones in pixels, or NaN with no object."""
+    true = np.vstack([detections.gt.box, np.full(4, np.nan)])[matches.object]
+    return true - detections.mean[matches.detection]
 
 
 def score_matches(
@@ -114,23 +114,32 @@ def proper_class_scores(probs: np.ndarray, label: np.ndarray, softmax: bool) -> 
 
 
 def class_entropy(probs: np.ndarray, softmax: bool) -> np.ndarray:
-    """(N,) nats: of the softmax, or of the largest sigmoid as a yes-or-no question."""
+    """Return the (N,) entropies in nats: of the softmax, or of the largest sigmoid as yes or no."""
     if not softmax:
         probs = np.stack([probs.max(1), 1 - probs.max(1)], 1)
     return -(probs * np.log(probs.clip(min=1e-12))).sum(1, dtype=float)
 
 
 def partition_scores(partition: int) -> tuple[str, ...]:
+    """Return the names of a partition's scores. False positives have no box to be scored on."""
     return (*CLASS_SCORES, *(() if partition == FALSE_POSITIVE else TARGET_SCORES), *SPREAD_SCORES)
 
 
 class CellMeans:
-    """Mean scores in each cell of (partition, tau, class): the object's, else the predicted one."""
+    """The mean scores for each partition, IoU threshold and class, and their averages.
 
-    def __init__(self, found: AlignedDetections, matches: Matches, scores: Scores) -> None:
-        classes = len(found.gt.classes)
+    A match counts for its object's class, or for the predicted class if it has no object.
+
+    Attributes:
+        count: (4, 10, K), the number of matches in each such cell.
+    """
+
+    def __init__(self, detections: AlignedDetections, matches: Matches, scores: Scores) -> None:
+        classes = len(detections.gt.classes)
         label = np.where(
-            matches.object < 0, found.label[matches.detection], true_labels(found, matches)
+            matches.object < 0,
+            detections.label[matches.detection],
+            true_labels(detections, matches),
         )
         cells = [column.astype(int) * classes + label for column in matches.partition.T]
 
@@ -145,13 +154,15 @@ class CellMeans:
         }
 
     def by_class(self, partition: int, name: str) -> np.ndarray:
-        """(K,) over the values of tau at which the class has members."""
+        """Return a score's (K,) means over the IoU thresholds at which a class has members."""
         return _ratio(self._means[name][partition].sum(0), (self.count[partition] > 0).sum(0))
 
     def by_tau(self, partition: int, name: str) -> np.ndarray:
+        """Return a score's (10,) means over the classes that have members at an IoU threshold."""
         return _ratio(self._means[name][partition].sum(1), (self.count[partition] > 0).sum(1))
 
     def overall(self, partition: int, name: str) -> float:
+        """Return the mean of `by_class` over the classes that have members."""
         return mean(self.by_class(partition, name)[self.count[partition].any(0)])
 
 
@@ -175,5 +186,5 @@ def _is_inside(box_levels: np.ndarray, level: float) -> np.ndarray:
 
 
 def mean(values: np.ndarray | list[float]) -> float:
-    """NaN, quietly, if there are no values."""
+    """Return the mean, or NaN without a warning if there are no values."""
     return float(np.mean(values)) if len(values) else np.nan

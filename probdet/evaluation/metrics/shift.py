@@ -9,7 +9,7 @@ from probdet.evaluation.report import Details
 
 
 def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
-    """The chance that a positive's value is above a negative's, with ties counting half."""
+    """Return the chance that a positive's value is above a negative's. Ties count half."""
     if not len(positive) or not len(negative) or np.isnan(np.r_[positive, negative]).any():
         return np.nan
     ordered = np.sort(negative)
@@ -18,15 +18,25 @@ def auroc(positive: np.ndarray, negative: np.ndarray) -> float:
 
 
 def against_familiar(shifted: Details, familiar: Details) -> dict[str, float]:
-    """Over kept detections. An AUROC above 0.5 means more doubt on the shifted images."""
+    """Return the report's `shift` section, which is over the kept detections.
+
+    Args:
+        shifted, familiar: the details of one model's reports on the two sets of images.
+
+    Returns:
+        False positives per image and mean entropies on the shifted images, and the AUROC of score
+        and entropies. Above 0.5, the model is less certain on the shifted images.
+    """
     kept = shifted.kept
-    ours, theirs = _uncertainties(shifted), _uncertainties(familiar)
+    of_shifted, of_familiar = _uncertainties(shifted), _uncertainties(familiar)
     # With no object of the model's classes, every detection is false, verified class or not.
-    false = (shifted.matches.partition[:, 0] == FALSE_POSITIVE).sum() if len(kept.gt) else len(kept)
+    false_positives = (
+        (shifted.matches.partition[:, 0] == FALSE_POSITIVE).sum() if len(kept.gt) else len(kept)
+    )
     return {
-        "false_positives_per_image": false / len(kept.gt.images),
-        **{name: mean(ours[name]) for name in ("cls_entropy", "reg_entropy")},
-        **{f"auroc_{name}": auroc(ours[name], theirs[name]) for name in ours},
+        "false_positives_per_image": false_positives / len(kept.gt.images),
+        **{name: mean(of_shifted[name]) for name in ("cls_entropy", "reg_entropy")},
+        **{f"auroc_{name}": auroc(of_shifted[name], of_familiar[name]) for name in of_shifted},
     }
 
 
