@@ -154,8 +154,13 @@ def _heat(distribution: BoxDistribution, row: int, window: Window, size: tuple[i
     probability = _corner_between(distribution, row, 0, (0, 0), x + 1, y + 1)
     probability *= _corner_between(distribution, row, 1, (size[0] - 1, size[1] - 1), x - 1, y - 1)
     probability *= probability >= _FLOOR  # each factor is at most 1, so this covers their floors
-    outside = np.log((1 + _EPSILON) - np.minimum(probability, 1, out=probability))
-    inside = np.log1p(probability.astype(np.float32) * np.float32(1 / _EPSILON))
+    np.minimum(probability, 1, out=probability)
+
+    # The maps are as large as the box, so working in place saves much of the time.
+    inside = np.multiply(probability, 1 / _EPSILON, dtype=np.float32)
+    np.log1p(inside, out=inside)
+    outside = np.subtract(1 + _EPSILON, probability, out=probability)
+    np.log(outside, out=outside)
     return _Heat(window, inside, outside, outside.sum())
 
 
