@@ -1,33 +1,64 @@
 """Object detectors that say how wrong each box may be, and the tools to check them."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.1"
 
-# Imported on first use, so that evaluation never pays for torch.
-_HOME = {
-    "GroundTruth": "structures",
-    "Predictions": "structures",
-    "convert": "data",
-    "read_ground_truth": "data",
-    "read_predictions": "data",
-    "write_predictions": "data",
-    "Report": "evaluation",
-    "evaluate": "evaluation",
-    "compare": "evaluation.comparison",
-    "Calibration": "calibration",
-    "Certificate": "calibration",
-    "certify": "calibration",
-    "energy_score": "distributions",
-    "Predictor": "inference.predictor",
-    "InputError": "errors",
+__all__ = [
+    "BoxDistribution",
+    "Calibration",
+    "Certificate",
+    "GroundTruth",
+    "InputError",
+    "Predictions",
+    "Predictor",
+    "Report",
+    "certify",
+    "compare",
+    "convert",
+    "energy_score",
+    "evaluate",
+    "read_ground_truth",
+    "read_predictions",
+    "write_predictions",
+]
+
+# The public names of each module. It is imported on first use, so that commands start quickly.
+_PUBLIC_NAMES = {
+    "calibration": ("Calibration", "Certificate", "certify"),
+    "data": ("convert", "read_ground_truth", "read_predictions", "write_predictions"),
+    "distributions": ("BoxDistribution", "energy_score"),
+    "errors": ("InputError",),
+    "evaluation": ("Report", "evaluate"),
+    "evaluation.comparison": ("compare",),
+    "inference.predictor": ("Predictor",),
+    "structures": ("GroundTruth", "Predictions"),
 }
+# These stay out of `__all__`, since `from probdet import *` must work without PyTorch.
+_SUBPACKAGES = ("multiview", "retrieval")
 
+if TYPE_CHECKING:
+    from probdet import multiview as multiview
+    from probdet import retrieval as retrieval
+    from probdet.calibration import Calibration, Certificate, certify
+    from probdet.data import convert, read_ground_truth, read_predictions, write_predictions
+    from probdet.distributions import BoxDistribution, energy_score
+    from probdet.errors import InputError
+    from probdet.evaluation import Report, evaluate
+    from probdet.evaluation.comparison import compare
+    from probdet.inference.predictor import Predictor
+    from probdet.structures import GroundTruth, Predictions
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in ("multiview", "retrieval"):
-        return import_module(f"probdet.{name}")
-    if name not in _HOME:
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return import_module(f"probdet.{name}")
+        for module, names in _PUBLIC_NAMES.items():
+            if name in names:
+                return getattr(import_module(f"probdet.{module}"), name)
         raise AttributeError(f"module 'probdet' has no attribute {name!r}")
-    return getattr(import_module(f"probdet.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

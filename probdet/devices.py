@@ -12,7 +12,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str | None = None) -> str:
-    """The given device once it is seen to exist, or else a GPU if there is one."""
+    """Return `name` if that device exists. Without a name, return a GPU if there is one."""
     if not name:
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -26,7 +26,7 @@ def choose_device(name: str | None = None) -> str:
 
 
 def usable_precision(precision: str, device: torch.device) -> str:
-    """`precision`, or "fp32" with a warning if `device` would have to emulate it, which is slower.
+    """Return `precision`, or "fp32" with a warning if `device` would have to emulate it slowly.
 
     Args:
         precision: one of `PRECISIONS`.

@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from probdet import __version__
-from probdet.cli.options import with_flags
+from probdet.cli.options import record_flags, with_flags
 from probdet.cli.streams import guarded_streams
 from probdet.errors import InputError
 
@@ -52,6 +52,7 @@ _NEEDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands."""
     parser = argparse.ArgumentParser("probdet", description=import_module("probdet").__doc__)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -65,16 +66,22 @@ def build_parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+        record_flags(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0, 1 if some images were skipped, or 2 for bad input or a full disk."""
+    """Run the command that `argv` gives.
+
+    Returns:
+        The exit status: 0, or 1 if some images were skipped, or 2 for bad input or a full disk.
+    """
     arguments: dict[str, object] = {}
     try:
         with guarded_streams():
             args = build_parser().parse_args(argv)
-            arguments = vars(args)
+        arguments = vars(args)
+        with guarded_streams(arguments):
             return args.run(args) or 0
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,4 @@
-"""Convert predictions between COCO JSON and Parquet, by extension.
+"""Convert predictions between COCO JSON and Parquet, as the files' extensions say.
 
 example:
   probdet convert results.json results.parquet --gt instances_val2017.json
@@ -12,7 +12,7 @@ from probdet.cli import options
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help=options.PREDICTIONS_HELP)
-    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("out", metavar="OUT", help="the .parquet or .json file to write")
     parser.add_argument("--gt", help="annotations that name the classes, if IN does not")
 
 

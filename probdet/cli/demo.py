@@ -16,7 +16,7 @@ from probdet.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
 
 
 def run(args: Namespace) -> None:
@@ -51,5 +51,5 @@ def run(args: Namespace) -> None:
 
 
 def _program() -> str:
-    """`make demo` does not put its environment on the PATH."""
+    """Return how to call probdet: `make demo` does not put its environment on the PATH."""
     return "probdet" if shutil.which("probdet") else shlex.quote(sys.argv[0])

@@ -2,9 +2,9 @@
 
 examples:
   probdet embed extract train.json --out labelled.parquet
-  probdet embed extract predictions.parquet --images images/ --out found.parquet
+  probdet embed extract predictions.parquet --images images/ --out detected.parquet
   probdet embed fit labelled.parquet --out embedding.json
-  probdet embed apply embedding.json found.parquet --out embedded.parquet
+  probdet embed apply embedding.json detected.parquet --out embedded.parquet
   probdet embed search embedded.parquet --row 17
   probdet embed audit labelled.parquet
   probdet embed novel embedded.parquet
@@ -33,19 +33,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_images(extract)
     options.add_score_threshold(extract, 0.5)
     model_options.add_network(extract)
-    apply.add_argument("embedding", metavar="F")
+    apply.add_argument("embedding", metavar="F", help="the embedding that `fit` wrote")
     for action in actions[1:]:
-        action.add_argument("objects", metavar="OBJECTS", help="from `extract` or `apply`")
+        action.add_argument("objects", metavar="OBJECTS", help="a file that `extract` or `apply` wrote")
     for action in (extract, fit, apply):
-        action.add_argument("--out", required=True, metavar="F")
+        action.add_argument("--out", required=True, metavar="F", help="the file to write")
     for action in (search, audit, novel):
-        action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list")
+        action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list (default: 10)")
     for action in (fit, audit):
         options.add_seed(action, "of the folds and the training")
-    fit.add_argument("--loss", choices=["center", "triplet-center"], default="center")
-    fit.add_argument("--weight", type=float, help="of that loss, against softmax")
-    fit.add_argument("--margin", type=float, help="of the triplet-center loss")
-    fit.add_argument("--dimensions", type=int, help="of the embedding")
+    fit.add_argument("--loss", choices=["center", "triplet-center"], default="center", help="the loss that is added to softmax (default: center)")
+    fit.add_argument("--weight", type=float, help="the weight of that loss")
+    fit.add_argument("--margin", type=float, help="the margin of the triplet-center loss")
+    fit.add_argument("--dimensions", type=int, help="the length of the embedding")
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--row", type=int, help="a row of OBJECTS, counted from 0")
     query.add_argument("--object-id", help="an object of a table of views")
@@ -114,11 +114,11 @@ def _search(args: Namespace) -> None:
         from probdet.retrieval.extraction import query_vector
 
         query = query_vector(objects, args.image, args.embedding, args.device)
-        found = index.like(query, args.limit)
+        rows, similarity = index.like(query, args.limit)
     else:
         row = args.row if args.object_id is None else rows_of(objects, args.object_id)[0]
-        found = index.like_row(row, args.limit)
-    _show(objects, "similarity", *found)
+        rows, similarity = index.like_row(row, args.limit)
+    _show(objects, "similarity", rows, similarity)
 
 
 def _audit(args: Namespace) -> None:

@@ -12,7 +12,7 @@ from probdet.cli import model_options, options
 
 def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_model(parser)
-    parser.add_argument("--out", required=True, metavar="F")
+    parser.add_argument("--out", required=True, metavar="F", help="the .onnx file to write")
 
 
 def run(args: Namespace) -> None:

@@ -13,27 +13,27 @@ def add_model(parser: ArgumentParser) -> None:
 
 
 def add_corruption(parser: ArgumentParser) -> None:
-    parser.add_argument("--corruption", metavar="KIND", help="only this kind, not all in rotation")
+    parser.add_argument("--corruption", metavar="KIND", help="one kind of corruption, such as gaussian_noise (default: all kinds in rotation)")
 
 
 def add_predictor(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
     add_device(group)
-    group.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
-    group.add_argument("--merge", default="nms", help="nms (default), bayes_od or bayes_od_ci")
+    group.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the network's arithmetic (default: fp32)")
+    group.add_argument("--merge", default="nms", help="overlapping boxes are dropped by nms (default), or fused by bayes_od or bayes_od_ci")
     group.add_argument(
         "--ensemble",
         action="append",
         default=[],
         metavar="MODEL",
-        help="another member; repeatable",
+        help="another model whose detections are mixed in; repeatable",
     )
     group.add_argument(
-        "--dropout-runs", type=int, default=0, metavar="N", help="Monte Carlo dropout; 10 is usual"
+        "--dropout-runs", type=int, default=0, metavar="N", help="runs of Monte Carlo dropout to mix; 10 is usual"
     )
-    group.add_argument("--calibration", metavar="F", help="apply this after the model's own")
+    group.add_argument("--calibration", metavar="F", help="a file from `calibrate fit`, to apply after the model's own calibration")
     group.add_argument("--raw", action="store_true", help="leave out the model's own calibration")
-    group.add_argument("--certificate", metavar="F", help="mark detections accepted or for review")
+    group.add_argument("--certificate", metavar="F", help="a file from `certify`, which marks detections as accepted or for review")
     group.add_argument(
         "--set",
         nargs=2,
@@ -45,6 +45,7 @@ def add_predictor(parser: ArgumentParser) -> None:
 
 
 def predictor(args: Namespace) -> "Predictor":
+    """Load the model that the command's arguments name."""
     from probdet.inference.predictor import Predictor
 
     return Predictor.load(
@@ -62,7 +63,7 @@ def predictor(args: Namespace) -> "Predictor":
 
 def add_network(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--network", help="for features: facebook/dinov2-small (default), or timm/resnet18.a1_in1k"
+        "--network", help="the network that describes each box: facebook/dinov2-small (default), or timm/resnet18.a1_in1k"
     )
     add_device(parser)
 
@@ -74,12 +75,13 @@ def add_device(parser: Any) -> None:
 def add_launch(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("several devices (torchrun works too)")
     group.add_argument("--num-gpus", type=int, default=1, help="processes on each machine")
-    group.add_argument("--num-machines", type=int, default=1)
-    group.add_argument("--machine-rank", type=int, default=0)
+    group.add_argument("--num-machines", type=int, default=1, help="default: 1")
+    group.add_argument("--machine-rank", type=int, default=0, help="this machine's number, from 0")
     group.add_argument("--dist-url", default="auto", help="tcp://HOST:PORT of machine 0")
 
 
 def placement(args: Namespace) -> "Placement":
+    """Return the processes and machines that the command's arguments ask for."""
     from probdet.engine.launch import Placement
 
     return Placement(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)

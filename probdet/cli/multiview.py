@@ -17,19 +17,20 @@ from probdet.cli.options import add_actions
 
 def add_arguments(parser: ArgumentParser) -> None:
     fit, fuse = add_actions(parser, _fit, _fuse)
-    fuse.add_argument("model", metavar="F", help="from `fit`")
+    fuse.add_argument("model", metavar="F", help="the model that `fit` wrote")
     for action in (fit, fuse):
-        action.add_argument("views", metavar="VIEWS")
+        action.add_argument("views", metavar="VIEWS", help="a CSV with a row for each view")
         options.add_images(action)
-    fit.add_argument("--out", required=True, metavar="F")
+    fit.add_argument("--out", required=True, metavar="F", help="the .json file to write")
     options.add_seed(fit, "of the folds and the training")
     model_options.add_network(fit)
     fuse.add_argument("--object-id", help="only this object")
-    fuse.add_argument("--weights", default="predicted", help="predicted (default), lambda or equal")
-    fuse.add_argument("--plan", default="predicted", help="predicted (default) or lambda")
+    fuse.add_argument("--weights", default="predicted", help="how pairs of views are weighted: by their predicted quality (predicted, the default), "
+        "by the mean quality of their relative pose (lambda), or equal")
+    fuse.add_argument("--plan", default="predicted", help="the quality that a path maximises: predicted (default) or lambda")
     fuse.add_argument("--steps", type=int, default=1, help="how many moves to propose")
     model_options.add_device(fuse)
-    fuse.add_argument("--json", metavar="F", help="write each belief and path here")
+    fuse.add_argument("--json", metavar="F", help="write each object's class probabilities and path here")
 
 
 def run(args: Namespace) -> None:

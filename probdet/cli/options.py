@@ -1,8 +1,8 @@
 """Options for the files that commands read and write, spelled alike everywhere."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Collection
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from probdet import files
@@ -11,13 +11,24 @@ if TYPE_CHECKING:
     from probdet.structures import GroundTruth
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
-PREDICTIONS_HELP = "Parquet, or a COCO result list"
+PREDICTIONS_HELP = "detections, as .parquet or as a COCO result list in .json"
 
 _INPUT_ARGUMENTS = (
     *("gt", "labels", "class_names", "hierarchy", "in_distribution"),
     *("predictions", "source", "objects", "views", "image"),
     *("model", "ensemble", "calibration", "certificate", "embedding", "file"),
 )
+
+# The Python arguments whose flags are spelled otherwise.
+_OTHER_SPELLINGS = {
+    "options": "--set",
+    "severities": "--severity",
+    "kind": "--corruption",
+    "metric": "--loss",
+    "processes": "--num-gpus",
+    "machines": "--num-machines",
+    "url": "--dist-url",
+}
 
 
 def add_images(parser: ArgumentParser) -> None:
@@ -27,15 +38,15 @@ def add_images(parser: ArgumentParser) -> None:
 
 
 def add_score_threshold(parser: ArgumentParser, default: float | str = "the best F1") -> None:
-    """`default` is a number, or says in words what the command does without one."""
+    """Add --score-threshold. `default` is a number, or words for what happens without one."""
     value = default if isinstance(default, float) else None
     parser.add_argument(
-        "--score-threshold", type=float, default=value, metavar="T", help=f"default: {default}"
+        "--score-threshold", type=float, default=value, metavar="T", help=f"use only detections with at least this score (default: {default})"
     )
 
 
 def add_seed(parser: ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help=purpose)
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help=f"random seed {purpose} (default: 0)")
 
 
 def add_scored_files(parser: ArgumentParser) -> None:
@@ -46,12 +57,12 @@ def add_scored_files(parser: ArgumentParser) -> None:
 
 def add_target_precision(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--target-precision", type=float, default=0.9, metavar="P", help="default: 0.9"
+        "--target-precision", type=float, default=0.9, metavar="P", help="the share of accepted detections that must be correct (default: 0.9)"
     )
 
 
 def add_protocol(parser: ArgumentParser) -> None:
-    parser.add_argument("--protocol", default="default", help="default, or harakeh2021")
+    parser.add_argument("--protocol", default="default", help="the rules of matching: default, or harakeh2021 for those of Harakeh and Waslander")
 
 
 def add_reports(parser: ArgumentParser) -> None:
@@ -62,7 +73,7 @@ def add_reports(parser: ArgumentParser) -> None:
 
 
 def add_ground_truth(parser: ArgumentParser) -> None:
-    """How to read the ground truth, and how to join predictions to it."""
+    """Add the options for reading the ground truth, and for joining predictions to it."""
     add_images(parser)
     parser.add_argument(
         "--class-map",
@@ -86,13 +97,14 @@ def add_open_images(parser: ArgumentParser) -> None:
 
 
 def _renaming(text: str) -> tuple[str, str]:
-    ours, equals, theirs = text.partition("=")
+    model_name, equals, dataset_name = text.partition("=")
     if not equals:
         raise ArgumentTypeError("write it as MODEL_NAME=NAME")
-    return ours, theirs
+    return model_name, dataset_name
 
 
 def ground_truth(args: Namespace, masks: bool = False) -> "GroundTruth":
+    """Read the ground truth that the command's arguments name."""
     from probdet.data import read_ground_truth
 
     companions = {name: getattr(args, name) for name in ("labels", "class_names", "hierarchy")}
@@ -100,6 +112,7 @@ def ground_truth(args: Namespace, masks: bool = False) -> "GroundTruth":
 
 
 def alignment(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments that say how predictions are joined to the ground truth."""
     return {
         "images": args.images,
         "class_map": dict(args.class_map),
@@ -116,17 +129,32 @@ def inputs(args: Namespace) -> list[str]:
     return paths
 
 
-def with_flags(text: str, arguments: Collection[str]) -> str:
+def record_flags(parser: ArgumentParser) -> None:
+    """Make `args.flags` give the command line's spelling of each of the command's Python names."""
+    flags = {}
+    for action in parser._actions:  # argparse has no public list of a parser's arguments
+        if action.option_strings:
+            flag = action.option_strings[-1]
+            flags[action.dest] = flags[flag.lstrip("-").replace("-", "_")] = flag
+        elif action.dest != SUPPRESS:
+            flags[action.dest] = str(action.metavar or action.dest)
+        elif isinstance(action.choices, dict):  # the actions of a command such as `embed`
+            for subparser in action.choices.values():
+                record_flags(subparser)
+    others = {name: flag for name, flag in _OTHER_SPELLINGS.items() if flag in flags.values()}
+    parser.set_defaults(flags=others | flags)
+
+
+def with_flags(text: str, arguments: Mapping[str, Any]) -> str:
     """Rewrite the library's words for the command line: `class_map` becomes --class-map.
 
+    Everything that a command prints passes through here; see `guarded_streams`.
+
     Args:
-        arguments: the names of the command's own arguments. Other names stay as they are.
+        arguments: `vars(args)`. Names that the command does not have stay as they are.
     """
-
-    def flag(match: re.Match[str]) -> str:
-        return f"--{match[1].replace('_', '-')}" if match[1] in arguments else match[0]
-
-    return re.sub(r"`(\w+)`", flag, text)
+    flags = arguments.get("flags", {})
+    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), text)
 
 
 def check_outputs(args: Namespace, **kinds: str) -> None:
@@ -142,7 +170,7 @@ def check_outputs(args: Namespace, **kinds: str) -> None:
 def add_actions(
     parser: ArgumentParser, *actions: Callable[[Namespace], Any]
 ) -> list[ArgumentParser]:
-    """A subcommand for each function, named after it. Its help shows the command's examples."""
+    """Add a subcommand named after each function, whose help shows the command's examples."""
     group, parsers = parser.add_subparsers(required=True, metavar="ACTION"), []
     lines = (parser.description or "").splitlines()
     for action in actions:

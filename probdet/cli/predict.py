@@ -1,6 +1,7 @@
-"""Detect objects, each with a Gaussian box and a class vector.
+"""Detect objects, and say how wrong each box may be.
 
-An interrupted run goes on where it stopped when the same command is given again.
+Without --out, it prints the confident detections with a 90% interval for each edge. With --out, it
+writes them all, and an interrupted run goes on where it stopped when the command is given again.
 
 examples:
   probdet predict detr-r50 photo.jpg
@@ -16,15 +17,20 @@ from probdet.cli import model_options, options
 from probdet.cli.streams import guarded_streams
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from probdet.structures import Predictions
+
+_INTERVAL_LEVEL = 0.9
+_PRINTED_SCORE = 0.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_model(parser)
     parser.add_argument(
-        "source", nargs="+", metavar="SOURCE", help="images, a folder or annotations"
+        "source", nargs="+", metavar="SOURCE", help="image files, a folder of them, or an annotation file"
     )
-    parser.add_argument("--out", metavar="F", help=".parquet or .json (default: print a table)")
+    parser.add_argument("--out", metavar="F", help="the .parquet or .json file to write (default: print a table)")
     options.add_score_threshold(parser, "keep all with --out, and print those from 0.5")
     options.add_images(parser)
     model_options.add_predictor(parser)
@@ -42,16 +48,19 @@ def run(args: Namespace) -> int:
 
     from probdet.engine.launch import launch
 
-    job = partial(_predict, args)
+    job = partial(_predict_in_process, args)
     return launch(job, model_options.placement(args), cpu=args.device == "cpu")
 
 
-@guarded_streams()  # with several devices this runs in new processes
-def _predict(args: Namespace) -> int:
-    from detectron2.utils import comm
+def _predict_in_process(args: Namespace) -> int:
+    with guarded_streams(vars(args)):  # with several devices, this is a new process
+        return _predict(args)
 
+
+def _predict(args: Namespace) -> int:
     from probdet.data.corruptions import Corruption
     from probdet.data.sources import find_source
+    from probdet.inference.processes import process_rank
     from probdet.inference.resumable import predict_to_file
     from probdet.inference.streaming import predict_in_memory
 
@@ -59,14 +68,12 @@ def _predict(args: Namespace) -> int:
     corruption = Corruption(args.severity, args.corruption) if corrupted else None
     source, predictor = find_source(args.source, args.images), model_options.predictor(args)
     if not args.out:
-        found = predict_in_memory(predictor, source, corruption)
-        if comm.is_main_process():
-            least = 0.5 if args.score_threshold is None else args.score_threshold
-            print(_table(found[found.score >= least]))
-            print(
-                f"Corners +- sigma in pixels; scores from {least:g}. Keep all with --out F.parquet."
-            )
-        return int(len(found.metadata.images or ()) < len(source))
+        predictions = predict_in_memory(predictor, source, corruption)
+        if process_rank() == 0:
+            threshold = _PRINTED_SCORE if args.score_threshold is None else args.score_threshold
+            print(detection_table(predictions[predictions.score >= threshold]))
+            print(f"Scores from {threshold:g} are shown. Keep all with --out F.parquet.")
+        return int(len(predictions.metadata.images or ()) < len(source))
     outcome = predict_to_file(predictor, source, args.out, corruption, args.score_threshold)
     if outcome is None:
         return 0
@@ -77,17 +84,54 @@ def _predict(args: Namespace) -> int:
     return int(outcome.skipped > 0)
 
 
-def _table(found: "Predictions") -> str:
+def detection_table(predictions: "Predictions") -> str:
+    """Return a row for each detection, with an interval for each edge, and what those mean."""
     from probdet.evaluation.tables import table
 
-    names, sigma, rows = found.class_name, found.sigma, []
-    for i, box in enumerate(found.mean):
-        spreads = [""] * 4 if sigma is None else [f" +- {value:.1f}" for value in sigma[i]]
-        corners = (f"{x:.1f}{spread}" for x, spread in zip(box, spreads, strict=True))
-        rows.append([found.image_id[i], names[i], found.score[i], *corners])
-    header = ["image", "class", "score", "x1", "y1", "x2", "y2"]
-    if "accepted" in found.extras:
-        header.append("certificate")
-        for row, accepted in zip(rows, found.extras["accepted"], strict=True):
-            row.append("accepted" if accepted else "review")
-    return table(header, rows)
+    if not len(predictions):
+        return "No detections."
+    limits, caption = _intervals(predictions)
+    columns = {
+        "image": list(predictions.image_id),
+        "class": list(predictions.class_name),
+        "score": list(predictions.score),
+    }
+    for edge, name in enumerate(("x1", "y1", "x2", "y2")):
+        cells = _aligned(predictions.mean[:, edge])
+        if limits is not None:
+            lows, highs = (_aligned(limit[:, edge]) for limit in limits)
+            triples = zip(cells, lows, highs, strict=True)
+            cells = [f"{value} [{low}, {high}]" for value, low, high in triples]
+            name += " [from, to]"
+        columns[name] = cells
+    if "accepted" in predictions.extras:
+        marks = predictions.extras["accepted"]
+        columns["certificate"] = ["accepted" if accepted else "review" for accepted in marks]
+    return f"{table(list(columns), zip(*columns.values(), strict=True))}\n\n{caption}"
+
+
+def _aligned(values: "np.ndarray") -> list[str]:
+    cells = [f"{value:.1f}" for value in values]
+    width = max(map(len, cells))
+    return [cell.rjust(width) for cell in cells]
+
+
+def _intervals(predictions: "Predictions") -> "tuple[tuple[np.ndarray, np.ndarray] | None, str]":
+    """Return the (N, 4) lower and upper limits of the edges, if any, and a caption for them."""
+    if certificate := predictions.metadata.applied.get("certificate"):
+        limits = predictions.extras["interval_low"], predictions.extras["interval_high"]
+        return limits, (
+            "Edges in pixels, with the certificate's intervals. All four hold the true box for at "
+            f"least {100 * certificate['coverage']:g}%\nof the correct, accepted detections. "
+            "Nothing is guaranteed of those for review."
+        )
+    distribution = predictions.distribution
+    if distribution is None:
+        return None, "Edges in pixels. This model gives no intervals; see `probdet calibrate`."
+    caption = f"Edges in pixels, with {_INTERVAL_LEVEL:.0%} intervals for all four edges together."
+    if not distribution.calibrated:
+        caption += (
+            "\nThey are not calibrated: they are only the Gaussian's own, and may hold far fewer "
+            "true boxes.\nSee `probdet calibrate`."
+        )
+    return distribution.interval(_INTERVAL_LEVEL), caption

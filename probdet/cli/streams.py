@@ -1,25 +1,30 @@
-"""Standard output and error that let a command finish when nobody reads them any more."""
+"""A command's standard output and error.
+
+They spell Python arguments as flags, and let the command finish when nobody reads them any more.
+"""
 
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
+from probdet.cli.options import with_flags
 from probdet.files import writing
 
 
 class _Stream:
-    """Discards all text after a write fails, and keeps the error."""
+    """A stream that discards all text after a write fails, and keeps the error."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: TextIO | None, arguments: Mapping[str, Any]) -> None:
+        self._arguments = arguments
         self._stream = stream or io.StringIO()  # None if the shell closed it, as with >&-
         self.error: OSError | None = None
 
     def write(self, text: str) -> int:
         with self._guarded():
-            self._stream.write(text)
+            self._stream.write(with_flags(text, self._arguments))
         return len(text)
 
     def flush(self) -> None:
@@ -42,8 +47,11 @@ class _Stream:
 
 
 @contextmanager
-def guarded_streams() -> Iterator[None]:
+def guarded_streams(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Go on to the end of the block even if printing fails, so that no output file is lost.
+
+    Args:
+        arguments: `vars(args)`. With them, all that is printed or logged goes through `with_flags`.
 
     Raises:
         WriteError: after the block, if standard output failed for another reason than a closed
@@ -51,8 +59,8 @@ def guarded_streams() -> Iterator[None]:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not know a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    stdout: Any = _Stream(sys.stdout)
-    stderr: Any = _Stream(sys.stderr)
+    stdout: Any = _Stream(sys.stdout, arguments or {})
+    stderr: Any = _Stream(sys.stderr, arguments or {})
     with redirect_stdout(stdout), redirect_stderr(stderr):
         try:
             yield

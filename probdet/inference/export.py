@@ -13,13 +13,14 @@ from probdet.errors import InputError
 from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.inference.loading import Member
 from probdet.inference.predictor import Predictor
+from probdet.inference.torch_backend import TorchBackend
 from probdet.modeling.passes import size_tensor
 
 _OPSET = 17
 
 
 class TensorDetector(nn.Module):
-    """(H, W, 3) uint8 RGB, already resized -> the columns of `names`, in that image's pixels."""
+    """A detector that takes one tensor and returns several, as tracing requires."""
 
     def __init__(self, member: Member) -> None:
         super().__init__()
@@ -27,36 +28,51 @@ class TensorDetector(nn.Module):
         self.eval()
 
     def columns(self, image: Tensor) -> dict[str, Tensor]:
+        """Return the outputs by name, in pixels of the resized (H, W, 3) uint8 RGB `image`."""
         pixels = image.permute(2, 0, 1).float()
         images = self.model.preprocess_image([{"image": pixels.flip(0) if self.bgr else pixels}])
         size = size_tensor(images.image_sizes[0], image.device)
         candidates = self.model.candidates(self.model.encode(images), images, size[None])[0]
-        found = self.model.detections(candidates, size)
+        detections = self.model.detections(candidates, size)
         columns = {
-            "boxes": found.mean,
-            "scores": found.score,
-            "labels": found.label,
-            "probs": found.probs,
+            "boxes": detections.mean,
+            "scores": detections.score,
+            "labels": detections.label,
+            "probs": detections.probs,
         }
-        columns |= {} if found.covariance is None else {"covariances": found.covariance}
-        return columns | found.extras
+        if detections.covariance is not None:
+            columns["covariances"] = detections.covariance
+        return columns | detections.extras
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.columns(image).values())
 
 
 def export(predictor: Predictor, path: PathLike) -> list[str]:
-    """Write the graph of a predictor on the CPU, and return the names of its outputs.
+    """Write a detector as an ONNX graph.
 
-    Its metadata holds the class names and the size that images should be resized to.
+    The graph's metadata holds the class names, and the size that images should be resized to.
+
+    Args:
+        predictor: a single model, loaded on the CPU with `raw=True`.
+        path: the .onnx file to write.
+
+    Returns:
+        The names of the graph's outputs.
     """
     import onnx
 
     check_outputs([(path, file_kinds.ONNX_MODEL)])
-    mixed = len(predictor.members) > 1 or predictor.dropout_runs
-    if mixed or predictor.merge != "nms" or predictor.steps:
+    backend = predictor.backend
+    if (
+        not isinstance(backend, TorchBackend)
+        or len(backend.members) > 1
+        or backend.dropout_runs
+        or backend.merge != "nms"
+        or predictor.steps
+    ):
         raise InputError("Only a single raw model can be exported; load it with raw=True.")
-    member = predictor.members[0]
+    member = backend.members[0]
     detector, size = TensorDetector(member), member.cfg.INPUT
     seeded = torch.Generator().manual_seed(0)
     example = torch.randint(256, (224, 288, 3), dtype=torch.uint8, generator=seeded)
@@ -73,7 +89,7 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
             output_names=names,
             dynamic_axes={
                 "image": {0: "height", 1: "width"},
-                **{n: {0: "detections"} for n in names},
+                **{name: {0: "detections"} for name in names},
             },
             opset_version=_OPSET,
             dynamo=False,
@@ -92,7 +108,7 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
 
 
 def _expm1(graph: Any, x: Any) -> Any:
-    """ONNX has no expm1. With t = tanh(x / 2) it is 2t / (1 - t), which is as exact near 0."""
+    """Build expm1, which ONNX lacks, as 2t / (1 - t) with t = tanh(x / 2): as exact near 0."""
     one, two = (graph.op("Constant", value_t=torch.tensor(value)) for value in (1.0, 2.0))
     t = graph.op("Tanh", graph.op("Div", x, two))
     return graph.op("Div", graph.op("Mul", two, t), graph.op("Sub", one, t))

@@ -1,40 +1,72 @@
-"""From Detectron2's `Instances` to `Predictions`."""
+"""From a detector's outputs on single images to one `Predictions`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from detectron2.structures import Instances
 
 from probdet.structures import Images, Metadata, Predictions
 from probdet.structures.columns import Id
+from probdet.structures.predictions import COVARIANCE_SUFFIX
 
-_STANDARD = ("pred_boxes", "scores", "pred_classes", "pred_probs", "pred_covariances")
+if TYPE_CHECKING:
+    from detectron2.structures import Instances
+
+# The outputs of Detectron2's mask and keypoint heads, which say nothing about boxes.
+_UNUSED_FIELDS = ("pred_masks", "pred_keypoints", "pred_keypoint_heatmaps")
 
 
 def to_predictions(
-    instances: Instances, metadata: Metadata, image_id: Id = 0, file_name: str = ""
+    instances: "Instances", metadata: Metadata, image_id: Id = 0, file_name: str = ""
 ) -> Predictions:
-    """One image's detections. Stock detectors' instances, which have only boxes, work too."""
+    """Convert one image's detections from Detectron2's form.
+
+    Args:
+        instances: `pred_boxes` (N, 4) in pixels of the original image, `scores` and
+            `pred_classes`, as any detector gives; and perhaps `pred_probs` and `pred_covariances`.
+        metadata: it must name the classes that `pred_classes` indexes.
+        image_id, file_name: how the result names the image.
+
+    Returns:
+        N detections. Any other field but masks and keypoints is an extra column, without "pred_".
+    """
     assert metadata.classes is not None
-    fields = {k: getattr(v, "tensor", v).cpu().numpy() for k, v in instances.get_fields().items()}
-    boxes, score, label, probs, covariance = (fields.pop(name, None) for name in _STANDARD)
+    columns = {}
+    for name, field in instances.get_fields().items():
+        if name in _UNUSED_FIELDS:
+            continue
+        column = getattr(field, "tensor", field).cpu().numpy()
+        if name == "pred_covariances" or name.endswith(COVARIANCE_SUFFIX):
+            column = (column.astype(np.float64) + column.mT) / 2  # float32 is not quite symmetric
+        columns[name.removeprefix("pred_")] = column
+
     height, width = instances.image_size
     image = Images.of([image_id], [file_name], [width], [height])
-    if covariance is not None:
-        covariance = (covariance.astype(np.float64) + covariance.mT) / 2
     return Predictions(
-        image_id=image.id.repeat(len(score)),
-        category_id=metadata.classes.id_column[label],
-        score=score.astype(np.float64),
-        mean=boxes.astype(np.float64),
-        covariance=covariance,
-        probs=probs,
-        extras={k.removeprefix("pred_"): v for k, v in fields.items() if v.ndim <= 2},
+        image_id=image.id.repeat(len(columns["scores"])),
+        category_id=metadata.classes.id_column[columns.pop("classes")],
+        score=columns.pop("scores").astype(np.float64),
+        mean=columns.pop("boxes").astype(np.float64),
+        covariance=columns.pop("covariances", None),
+        probs=columns.pop("probs", None),
+        extras=columns,
         metadata=replace(metadata, images=image),
     )
 
 
 def join_predictions(parts: list[Predictions]) -> Predictions:
-    """Predictions on different images as one."""
-    metadata = Metadata.joined([part.metadata for part in parts])
-    return Predictions.concatenate(parts).replace(metadata=metadata)
+    """Join one model's predictions on different images, some of which may have no detections."""
+    metadata = join_metadata([part.metadata for part in parts], [len(part) for part in parts])
+    filled = [part for part in parts if len(part)] or parts[:1]
+    return Predictions.concatenate(filled).replace(metadata=metadata)
+
+
+def join_metadata(parts: Sequence[Metadata], detection_counts: Sequence[int]) -> Metadata:
+    """Return metadata that lists the images of all `parts`.
+
+    The rest comes from a part with detections, as an empty one need not have their distribution.
+    """
+    joined = Metadata.joined(parts)
+    fullest = parts[np.argmax(detection_counts)]
+    return replace(fullest, images=joined.images, trained_on=joined.trained_on)

@@ -1,75 +1,110 @@
-"""A trained model, ready to be called on images."""
+"""A trained model, ready to be called on images.
+
+`Predictor` does what is the same for every back end: it reads images, names them, recognises
+training images, and applies calibrations and certificates. A `Backend` runs the network. PyTorch is
+imported only when a PyTorch model is loaded.
+"""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
-import torch
-from detectron2.config import CfgNode
-from torch import Tensor, nn
 
 from probdet.calibration import Calibration, Certificate, FittedTransform
 from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import ImageLike, read_image
-from probdet.devices import PRECISIONS, usable_precision
-from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
-from probdet.inference.loading import Member, identity, load_member, own_calibration, with_precision
-from probdet.inference.merging import MERGES
-from probdet.inference.merging.mixture import mix
-from probdet.inference.outputs import to_predictions
-from probdet.inference.preprocessing import network_input
-from probdet.inference.speed import optimise
-from probdet.modeling import Candidates, GaussianDetector
-from probdet.modeling.weights.checkpoint import Checkpoint
+from probdet.inference.steps import stored_calibration, with_precision
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import Id
+from probdet.structures.predictions import Activation
+
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+    from probdet.inference.loading import Member
+    from probdet.inference.torch_backend import TorchBackend
+    from probdet.modeling import Candidates, GaussianDetector
 
 
-class Prepared(NamedTuple):
-    """An image, resized for each member, and whether any of them was trained on it."""
+class Backend(Protocol):
+    """What runs a network for a `Predictor`.
 
-    tensors: list[Tensor]
+    Attributes:
+        precision: the one that the network really runs in, such as "fp32".
+        activation: whether its class vectors are sigmoid or softmax values.
+    """
+
+    precision: str
+    activation: Activation
+
+    def prepare(self, pixels: np.ndarray) -> Any:
+        """Return the network's inputs for (H, W, 3) uint8 RGB `pixels`. Any thread may call it."""
+
+    def predict(
+        self, inputs: Any, size: tuple[int, int], metadata: Metadata, image_id: Id, file_name: str
+    ) -> Predictions:
+        """Return one image's uncalibrated detections, best first.
+
+        Args:
+            inputs: what `prepare` returned.
+            size: the (width, height) of the original image, in whose pixels the boxes are.
+            metadata: the result's metadata, apart from its `images`.
+            image_id, file_name: how the result names the image.
+        """
+
+
+class PreparedImage(NamedTuple):
+    """A back end's inputs for one image, its original size, and whether it was trained on."""
+
+    inputs: Any
     height: int
     width: int
     is_training_image: bool = False
 
 
 class Predictor:
-    """Call it on an image to get `Predictions`. Make one with `Predictor.load`."""
+    """A trained detector. Make one with `Predictor.load`, and call it on an image.
+
+    Attributes:
+        metadata: what its predictions will say of the model, such as its name and its classes.
+
+    Example:
+        >>> predictor = probdet.Predictor.load("detr-r50")  # doctest: +SKIP
+        >>> detections = predictor("photo.jpg")  # doctest: +SKIP
+        >>> low, high = detections.distribution.interval(0.9)  # doctest: +SKIP
+    """
 
     def __init__(
         self,
-        members: Sequence[Member],
+        backend: "Backend | Sequence[Member]",
         metadata: Metadata,
-        merge: str = "nms",
-        dropout_runs: int = 0,
-        precision: str = "fp32",
         steps: Sequence[FittedTransform] = (),
         training_images: Fingerprints | None = None,
+        **settings: Any,
     ) -> None:
-        """Takes over the models, which can then no longer be trained.
+        """Put a back end together with the steps that follow it.
 
-        `steps` are calibrations and certificates, applied in order. An image that is among
-        `training_images` is listed in its predictions' `metadata.trained_on`.
+        Args:
+            backend: a back end, or PyTorch detectors to run in a `TorchBackend` with `settings`.
+            metadata: the model's name and classes.
+            steps: calibrations and certificates, which are applied in order.
+            training_images: an image among these is listed in `metadata.trained_on` of its result.
         """
-        self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
-        self.precision = usable_precision(precision, members[0].model.device)
-        self.steps, self._marked_steps = steps, with_precision(steps, metadata, self.precision)
-        self.training_images = training_images
-        self.metadata = replace(metadata, activation=members[0].model.activation)
-        self._raw_metadata = self.metadata
+        if isinstance(backend, Sequence):
+            from probdet.inference.torch_backend import TorchBackend
+
+            backend = TorchBackend(backend, **settings)
+        self.backend: Backend = backend
+        self.steps, self.training_images = steps, training_images
+        self._marked_steps = with_precision(steps, metadata, backend.precision)
+        self.metadata = self._raw_metadata = replace(metadata, activation=backend.activation)
         for step in self._marked_steps:
             self.metadata = step.describe(self.metadata)
-        self._check()
-        for model, _ in members:
-            optimise(model)
-            for layer in _dropout_layers(model) if dropout_runs else ():
-                layer.train()
 
     @classmethod
     def load(
@@ -85,124 +120,102 @@ class Predictor:
         calibration: PathLike | None = None,
         certificate: PathLike | None = None,
     ) -> Self:
-        """
+        """Load a trained model, with the calibration that it holds.
+
         Args:
             model: a run folder, a checkpoint or a built-in name. Several make an ensemble.
-            device: a GPU if there is one, unless given.
+            device: such as "cpu" or "cuda:0". The default is a GPU if there is one.
             precision: "fp32", "bf16" or "fp16". Boxes and covariances are float32 in any case.
                 A device without instructions for it runs in "fp32", with a warning.
-            merge: "nms", "bayes_od" or "bayes_od_ci".
+            merge: what becomes of overlapping candidates: "nms", "bayes_od" or "bayes_od_ci".
             dropout_runs: how many runs of Monte Carlo dropout to mix.
-            options: KEY VALUE pairs that override the model's config.
+            options: KEY VALUE pairs in one flat list, which override the model's config.
             raw: leave out the calibration that the model holds.
-            calibration, certificate: files to apply after that.
+            calibration, certificate: files to apply after the model's own calibration.
+
+        Returns:
+            A predictor to call on images.
         """
-        names = [model] if isinstance(model, str | Path) else list(model)  # type: ignore[arg-type]
-        checkpoints = [Checkpoint.load_trained(name) for name in names]
-        if len({checkpoint.classes for checkpoint in checkpoints}) > 1:
-            raise InputError(f"The ensemble {first_few(map(str, names))} differs in its classes.")
+        from probdet.inference.loading import ensemble_metadata, load_checkpoints, load_member
+
+        checkpoints = load_checkpoints([model] if isinstance(model, str | OsPathLike) else model)
         members = [load_member(checkpoint, device, options) for checkpoint in checkpoints]
-        metadata = identity(checkpoints, merge, dropout_runs, options)
-        steps = [] if raw else own_calibration(checkpoints[0], metadata)
-        steps += [Calibration.load(calibration)] if calibration else []
-        steps += [Certificate.load(certificate)] if certificate else []
-        known = Fingerprints.union([checkpoint.training_images for checkpoint in checkpoints])
-        return cls(members, metadata, merge, dropout_runs, precision, steps, known)
+        metadata = ensemble_metadata(checkpoints, merge, dropout_runs, options)
+        steps = []
+        if not raw:
+            steps += stored_calibration(checkpoints[0].calibration, checkpoints[0].source, metadata)
+        if calibration:
+            steps.append(Calibration.load(calibration))
+        if certificate:
+            steps.append(Certificate.load(certificate))
+        training_images = Fingerprints.union([each.training_images for each in checkpoints])
+        settings = {"merge": merge, "dropout_runs": dropout_runs, "precision": precision}
+        return cls(members, metadata, steps, training_images, **settings)
 
     @classmethod
     def of(
         cls,
-        model: GaussianDetector,
-        cfg: CfgNode,
+        model: "GaussianDetector",
+        cfg: "CfgNode",
         metadata: Metadata,
         steps: Sequence[FittedTransform] = (),
         training_images: Fingerprints | None = None,
     ) -> Self:
-        """For a model that is still being trained: works on a copy."""
-        return cls(
-            [Member(copy.deepcopy(model), cfg)],
-            metadata,
-            steps=steps,
-            training_images=training_images,
-        )
+        """Return a predictor for a copy of `model`, so that its training can go on."""
+        from probdet.inference.loading import Member
 
-    def _check(self) -> None:
-        check_choice("merge", self.merge, MERGES)
-        if self.dropout_runs < 0 or self.dropout_runs == 1:
-            raise InputError("Monte Carlo dropout needs at least 2 runs.")
-        models = [member.model for member in self.members]
-        if len({(model.activation, model.gaussian_head is None) for model in models}) > 1:
-            raise InputError(
-                "An ensemble's members must all have softmax or all have sigmoid class vectors, "
-                "and all or none a Gaussian head: otherwise their outputs cannot be averaged."
-            )
-        for model in models:
-            if self.merge != "nms" and model.nms_threshold is None:
-                raise InputError("BayesOD fuses what NMS discards, and DETR discards nothing.")
-            if self.merge != "nms" and model.gaussian_head is None:
-                raise InputError("BayesOD needs covariances, but this model's loss is `none`.")
-            if self.dropout_runs and not _dropout_layers(model):
-                raise InputError("This model has no dropout; train it with PROBDET.DROPOUT 0.1.")
+        return cls([Member(copy.deepcopy(model), cfg)], metadata, steps, training_images)
 
     def __call__(self, image: ImageLike, image_id: Id | None = None) -> Predictions:
-        """Detections in a file, a PIL image or an (H, W, 3) RGB array, best first."""
-        name = Path(image).name if isinstance(image, str | Path) else ""
-        image_id = (name or 0) if image_id is None else image_id
-        return self.run(self.prepare(read_image(image)), image_id, name)
+        """Detect the objects in one image.
 
-    def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> Prepared:
-        """The part of a call that can run in another thread.
+        Args:
+            image: a file, a PIL image or an (H, W, 3) uint8 RGB array.
+            image_id: the id that the result gives the image. The default is the file's name, or 0.
+
+        Returns:
+            The detections, best first, with corners in pixels of `image`.
+        """
+        file_name = Path(image).name if isinstance(image, str | Path) else ""
+        if image_id is None:
+            image_id = file_name or 0
+        return self.run(self.prepare(read_image(image)), image_id, file_name)
+
+    def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> PreparedImage:
+        """Do the part of a call that can run in another thread.
 
         Args:
             pixels: (H, W, 3) uint8 RGB.
             original: the image as it was read, if `pixels` is a corruption of it.
         """
-        tensors = [network_input(cfg, pixels, model.device) for model, cfg in self.members]
-        original, known = pixels if original is None else original, self.training_images
-        is_training_image = known is not None and Fingerprints.of(original) in known
-        return Prepared(tensors, pixels.shape[0], pixels.shape[1], is_training_image)
+        is_training_image = (
+            self.training_images is not None
+            and Fingerprints.of(pixels if original is None else original) in self.training_images
+        )
+        height, width = pixels.shape[:2]
+        return PreparedImage(self.backend.prepare(pixels), height, width, is_training_image)
 
-    def run(self, image: Prepared, image_id: Id, file_name: str) -> Predictions:
-        size = image.height, image.width
-        runs = [
-            to_predictions(found.to_instances(*size), self._raw_metadata, image_id, file_name)
-            for found in self.detect(image)
-        ]
-        found = runs[0]
-        if len(runs) > 1:
-            found = mix(runs)
-            found = found[: self.members[0].model.detection_limit(found.score)]
+    def run(self, image: PreparedImage, image_id: Id, file_name: str) -> Predictions:
+        """Do the rest of a call: run the network, and apply calibrations and certificates."""
+        predictions = self.backend.predict(
+            image.inputs, (image.width, image.height), self._raw_metadata, image_id, file_name
+        )
         if image.is_training_image:
-            found = found.with_metadata(trained_on=found.metadata.images)
+            predictions = predictions.with_metadata(trained_on=predictions.metadata.images)
         for step in self._marked_steps:
-            found = step.apply(found)
-        return found
+            predictions = step.apply(predictions)
+        return predictions
 
-    @torch.no_grad()
-    def detect(self, image: Prepared) -> list[Candidates]:
-        """The detections of each run of each member."""
-        runs = []
-        for (model, _), tensor in zip(self.members, image.tensors, strict=True):
-            size = torch.tensor([image.width, image.height], device=model.device).float()
-            with self._context(model.device):
-                images = model.preprocess_image([{"image": tensor}])
-                encoded = model.encode(images)  # shared by all dropout runs
-                repeats = range(self.dropout_runs or 1)
-                found = [model.candidates(encoded, images, size[None])[0] for _ in repeats]
-            runs += [model.framed(MERGES[self.merge](c, model.survivors(c)), size) for c in found]
-        return runs
+    @property
+    def precision(self) -> str:
+        """The precision that the network really runs in."""
+        return self.backend.precision
 
-    @contextmanager
-    def _context(self, device: torch.device) -> Iterator[None]:
-        dtype, seeded = PRECISIONS[self.precision], self.dropout_runs > 0
-        with (
-            torch.autocast(device.type, dtype, enabled=dtype is not None),
-            torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seeded),
-        ):
-            if seeded:  # an image's result must not depend on the images before it
-                torch.manual_seed(0)
-            yield
+    @property
+    def members(self) -> "Sequence[Member]":
+        """The networks of a PyTorch model."""
+        return cast("TorchBackend", self.backend).members
 
-
-def _dropout_layers(model: GaussianDetector) -> list[nn.Dropout]:
-    return [m for m in model.dropout_scope.modules() if isinstance(m, nn.Dropout) and m.p > 0]
+    def detect(self, image: PreparedImage) -> "list[Candidates]":
+        """Return a PyTorch model's raw detections in each run, with its head's features."""
+        return cast("TorchBackend", self.backend).detect(image.inputs, (image.width, image.height))

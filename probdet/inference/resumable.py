@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from detectron2.utils import comm
 
-from probdet import file_kinds
+from probdet import __version__, file_kinds
 from probdet.data import read_predictions, write_predictions
 from probdet.data.corruptions import Corruption
 from probdet.data.io import prediction_format
 from probdet.data.sources import ImageSource
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike, check_outputs, locked, real_path, writing
-from probdet.inference.outputs import join_predictions
+from probdet.inference.outputs import join_metadata, join_predictions
 from probdet.inference.predictor import Predictor
+from probdet.inference.processes import all_gather, process_count, process_rank, wait_for_all
 from probdet.inference.streaming import nothing_read, predict_each
-from probdet.structures import Images, Metadata
+from probdet.structures import Images
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +31,8 @@ _BLOCK_NAME = "[0-9a-f]" * 32 + ".parquet"
 
 
 class Outcome(NamedTuple):
+    """How many images and detections a run wrote, and how many images it could not read."""
+
     images: int
     detections: int
     skipped: int
@@ -45,6 +46,11 @@ def predict_to_file(
     score_threshold: float | None = None,
 ) -> Outcome | None:
     """Predict on all of `source` and write `out`, reusing an earlier run's finished blocks.
+
+    Args:
+        out: a .parquet or .json file. The blocks are kept in the folder `<out>.partial`.
+        corruption: what to do to each image before the model sees it.
+        score_threshold: write only the detections with at least this score.
 
     Returns:
         The counts on the first process, and None on the others.
@@ -60,20 +66,18 @@ def predict_to_file(
 
 @contextmanager
 def _reserved(out: PathLike) -> Iterator[None]:
-    """The first process locks `out` for the whole run. If it is refused, all processes stop."""
+    """Lock `out` for the whole run. If the first process is refused, all processes stop."""
     with ExitStack() as stack:
-        refusals: list[InputError | None] = [None]
-        if comm.is_main_process():
+        refusal = None
+        if process_rank() == 0:
             target = real_path(out)
             try:
                 check_outputs([(out, file_kinds.PREDICTIONS)])
                 stack.enter_context(locked(target.with_name(f".{target.name}.lock"), out))
             except InputError as error:
-                refusals[0] = error
-        if comm.get_world_size() > 1:
-            torch.distributed.broadcast_object_list(refusals)
-        if refusals[0]:
-            raise refusals[0]
+                refusal = error
+        if refusal := all_gather(refusal)[0]:
+            raise refusal
         yield
 
 
@@ -87,9 +91,10 @@ def _predict_blocks(
     folder = Path(f"{out}.partial")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    job = repr((predictor.metadata.to_dict(), predictor.precision, corruption, score_threshold))
-    runs = np.split(np.arange(len(source)), range(BLOCK, len(source), BLOCK))
-    blocks = {folder / f"{_digest(job, source[rows])}.parquet": rows for rows in runs}
+    model = type(predictor.backend).__name__, predictor.metadata.to_dict(), predictor.precision
+    job = repr((__version__, model, corruption, score_threshold))
+    block_rows = np.split(np.arange(len(source)), range(BLOCK, len(source), BLOCK))
+    blocks = {folder / f"{_digest(job, source[rows])}.parquet": rows for rows in block_rows}
     unreadable: set[Path] = set()  # blocks in which no image could be read
 
     def fill(wanted: Iterable[Path]) -> None:
@@ -97,17 +102,18 @@ def _predict_blocks(
         rows = np.fromiter(chain.from_iterable(blocks[path] for path in missing), int)
         results = predict_each(predictor, source[rows], corruption)
         for path in missing:
-            if found := [part for part in islice(results, len(blocks[path])) if part is not None]:
-                joined = join_predictions(found)
+            block_results = islice(results, len(blocks[path]))
+            if readable := [part for part in block_results if part is not None]:
+                joined = join_predictions(readable)
                 write_predictions(joined[joined.score >= (score_threshold or 0)], path)
             else:
                 unreadable.add(path)
 
     if done := sum(path.exists() for path in blocks):
         logger.warning("Going on with an earlier run: %d of %d blocks are done.", done, len(blocks))
-    fill(list(blocks)[comm.get_rank() :: comm.get_world_size()])
-    comm.synchronize()
-    if not comm.is_main_process():
+    fill(list(blocks)[process_rank() :: process_count()])
+    wait_for_all()
+    if process_rank() > 0:
         return None
     fill(blocks)  # those of machines that do not share this disk
     parts = {path: len(rows) for path, rows in blocks.items() if path not in unreadable}
@@ -127,9 +133,12 @@ def _remove_blocks(folder: Path) -> None:
 
 
 def _digest(job: str, block: ImageSource) -> str:
-    """Changes with the model or any image file, so that no stale block is ever reused."""
-    files = [block.folder.absolute() / name for name in block.images.file_name]
-    stamps = [(f, f.stat().st_size, f.stat().st_mtime_ns) if f.exists() else f for f in files]
+    """Return a name that changes with the job or any image file, so no stale block is reused."""
+    stamps: list[object] = []
+    for name in block.images.file_name:
+        path = block.folder.absolute() / name
+        status = path.stat() if path.exists() else None
+        stamps.append((path, status.st_size, status.st_mtime_ns) if status else path)
     return hashlib.sha256(repr((job, block.images.to_lists(), stamps)).encode()).hexdigest()[:32]
 
 
@@ -137,14 +146,14 @@ def _assemble(
     parts: dict[Path, int], source: ImageSource, out: PathLike, corruption: Corruption | None
 ) -> Outcome:
     """Join the blocks into `out`. `parts` gives the number of images that each should hold."""
-    seen, incomplete, count = [], [], 0
+    block_metadata, detection_counts, incomplete = [], [], []
     for path, expected in parts.items():
         part = read_predictions(path)
-        seen.append(part.metadata)
-        count += len(part)
+        block_metadata.append(part.metadata)
+        detection_counts.append(len(part))
         if len(part.metadata.images or ()) < expected:
             incomplete.append(path)
-    metadata = Metadata.joined(seen)
+    metadata = join_metadata(block_metadata, detection_counts)
     images = metadata.images
     assert images is not None  # each block lists its images
     if lost := _results_at_risk(out, source, images):
@@ -158,7 +167,7 @@ def _assemble(
         metadata = replace(metadata, applied=metadata.applied | {"corruption": asdict(corruption)})
     stream = (read_predictions(path).replace(metadata=metadata) for path in parts)
     write_predictions(stream, out)
-    return Outcome(len(images), count, len(source) - len(images))
+    return Outcome(len(images), sum(detection_counts), len(source) - len(images))
 
 
 def _results_at_risk(out: PathLike, source: ImageSource, read: Images) -> list[str]:

@@ -11,14 +11,14 @@ from torch.nn.functional import embedding_bag
 
 
 class GatheringROIAlign(nn.Module):
-    """Gives what `original` gives, which must be aligned, and falls to it on a GPU or in export."""
+    """A faster equal of `original`, an aligned ROIAlign, which still runs on a GPU or in export."""
 
     def __init__(self, original: ROIAlign) -> None:
         super().__init__()
         self.original = original
 
     def forward(self, maps: Tensor, rois: Tensor) -> Tensor:
-        """(B, C, H, W) and (R, 5) rows of image index and corners -> (R, C, P, P)."""
+        """Pool (B, C, H, W) `maps` to (R, C, P, P), in (R, 5) `rois` of image index and corners."""
         if maps.is_cuda or torch.jit.is_tracing():
             return self.original(maps, rois)
         (rows, columns), (_, channels, height, width) = self.original.output_size, maps.shape
@@ -29,21 +29,21 @@ class GatheringROIAlign(nn.Module):
         # Boxes whose bins span equally many cells go together, so that nothing is padded.
         spans, group = bin_size.ceil().long().unique(dim=0, return_inverse=True)
         for number, (tall, wide) in enumerate(spans.tolist()):
-            own = (group == number).nonzero()[:, 0]
-            y, y_weight = self._axis(y1[own], bin_size[own, 0], tall, rows, height)
-            x, x_weight = self._axis(x1[own], bin_size[own, 1], wide, columns, width)
-            y = y + height * rois[own, 0, None, None].long()
+            in_group = (group == number).nonzero()[:, 0]
+            y, y_weight = self._axis(y1[in_group], bin_size[in_group, 0], tall, rows, height)
+            x, x_weight = self._axis(x1[in_group], bin_size[in_group, 1], wide, columns, width)
+            y = y + height * rois[in_group, 0, None, None].long()
             index = width * y[:, :, None, :, None] + x[:, None, :, None, :]
             index = index.flatten(3).flatten(0, 2)
             weight = (y_weight[:, :, None, :, None] * x_weight[:, None, :, None, :]).view_as(index)
             pooled = embedding_bag(index, cells, mode="sum", per_sample_weights=weight)
-            result[own] = pooled.view(-1, rows, columns, channels)
+            result[in_group] = pooled.view(-1, rows, columns, channels)
         return result.permute(0, 3, 1, 2)
 
     def _axis(
         self, start: Tensor, size: Tensor, span: int, bins: int, cells: int
     ) -> tuple[Tensor, Tensor]:
-        """(R, P, S) each: the cells under each bin, and their mean bilinear weights."""
+        """Return the cells under each bin and their mean bilinear weights, (R, P, S) each."""
         samples = self.original.sampling_ratio if self.original.sampling_ratio > 0 else max(span, 1)
         offset = torch.arange(bins)[:, None] + (torch.arange(samples) + 0.5) / samples
         place = start[:, None, None] + offset * size[:, None, None]

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
-from detectron2.utils import comm
 
 from probdet.data.corruptions import Corruption
 from probdet.data.images import read_image
 from probdet.data.sources import ImageSource
 from probdet.errors import InputError
 from probdet.inference.outputs import join_predictions
-from probdet.inference.predictor import Predictor, Prepared
+from probdet.inference.predictor import Predictor, PreparedImage
+from probdet.inference.processes import all_gather, process_count, process_rank
 from probdet.progress import progress
 from probdet.structures import Predictions
 from probdet.structures.columns import Id
@@ -21,16 +21,20 @@ logger = logging.getLogger(__name__)
 
 
 def rows_of_this_process(count: int) -> np.ndarray:
-    """This process's run of the rows."""
-    return np.array_split(np.arange(count), comm.get_world_size())[comm.get_rank()]
+    """Return this process's share of the rows 0 to `count` - 1, which is one consecutive run."""
+    return np.array_split(np.arange(count), process_count())[process_rank()]
 
 
 def prepared_images(
     predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
-) -> Iterator[Prepared | None]:
-    """Each image, decoded while the one before is in the network. None for an unreadable one."""
+) -> Iterator[PreparedImage | None]:
+    """Read and resize each image while the one before it is in the network.
 
-    def prepare(row: tuple[Id, str, int, int]) -> Prepared | None:
+    Returns:
+        The images in the source's order, with None and a warning for each unreadable one.
+    """
+
+    def prepare(row: tuple[Id, str, int, int]) -> PreparedImage | None:
         image_id, name, width, height = row
         try:
             pixels = read_image(source.folder / name, (width, height))
@@ -40,14 +44,16 @@ def prepared_images(
             return None
 
     rows = zip(*source.images.to_lists().values(), strict=True)
-    images = map_ahead(prepare, rows, 1 if corruption else WORKERS)  # those seed global state
-    quiet = comm.get_rank() > 0
+    workers = 1 if corruption else WORKERS  # corruptions seed NumPy's global generator
+    images = map_ahead(prepare, rows, workers)
+    quiet = process_rank() > 0
     return iter(progress(images, "Predicting", total=len(source), unit="image", disable=quiet))
 
 
 def predict_each(
     predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Iterator[Predictions | None]:
+    """Yield each image's predictions in the source's order, or None if it cannot be read."""
     names = zip(source.images.id.tolist(), source.images.file_name, strict=True)
     for image, name in zip(prepared_images(predictor, source, corruption), names, strict=True):
         yield None if image is None else predictor.run(image, *name)
@@ -56,14 +62,22 @@ def predict_each(
 def predict_in_memory(
     predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Predictions:
-    """All processes share the images, and each gets the whole result in the source's order."""
+    """Predict on all of `source`, which the processes share among them.
+
+    Args:
+        corruption: what to do to each image before the model sees it.
+
+    Returns:
+        On every process, the predictions for all readable images in the source's order.
+    """
     results = predict_each(predictor, source[rows_of_this_process(len(source))], corruption)
-    mine = [found for found in results if found is not None]
-    parts = [part for share in comm.all_gather(mine) for part in share]
+    local_parts = [predictions for predictions in results if predictions is not None]
+    parts = [part for share in all_gather(local_parts) for part in share]
     if not parts:
         raise nothing_read(source)
     return join_predictions(parts)
 
 
 def nothing_read(source: ImageSource) -> InputError:
+    """Return the error for a source of which no image could be read."""
     return InputError(f"None of the {len(source)} images in {source.folder} could be read.")

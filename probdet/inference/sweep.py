@@ -22,9 +22,18 @@ def sweep(
     kind: str | None = None,
     **options: Any,
 ) -> Sweep:
-    """Writes severity_<n>.parquet into `out`, where 0 is clean. `options` are `evaluate`'s.
+    """Predict and evaluate on the clean images, and then at each severity of corruption.
 
     The clean images' score threshold holds for all, as it would for a deployed model.
+
+    Args:
+        out: the folder for severity_<n>.parquet, where 0 is clean.
+        severities: ImageNet-C's levels, from 1 to 5.
+        kind: one kind of corruption. By default, the images take all kinds in rotation.
+        options: arguments of `evaluate`.
+
+    Returns:
+        A report for each severity.
     """
     corruptions = {0: None} | {level: Corruption(level, kind) for level in sorted(severities)}
     source, reports, skipped = ImageSource.of(gt, options.get("images")), {}, 0

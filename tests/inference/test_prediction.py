@@ -41,7 +41,7 @@ def test_every_kind_of_source_gives_the_same(trained, scenes, scene, probdet_cli
     predictor = probdet.Predictor.load(run)
     for image in (scene, Image.open(scene), np.array(Image.open(scene))):
         assert_same_predictions(predictor(image, 0), annotated[annotated.image_id == 0], 1e-6)
-    assert "+-" in probdet_cli("predict", run, scene)
+    assert "90% intervals" in probdet_cli("predict", run, scene)
 
 
 def test_a_stored_calibration_is_the_default(trained, scene):

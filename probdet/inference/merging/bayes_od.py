@@ -12,11 +12,16 @@ CLUSTER_IOU = 0.9
 
 
 def fuse(candidates: Candidates, survivors: Tensor, independent: bool) -> Candidates:
-    """Each survivor, fused with the candidates of its class that all but coincide with it.
+    """Fuse each box that NMS keeps with the candidates of its class that nearly coincide with it.
 
     Args:
+        candidates: one image's R candidates, before NMS.
+        survivors: (N,) the rows that NMS keeps.
         independent: add up the precisions. Neighbouring anchors see the same pixels, so this
             is overconfident; otherwise they are averaged, which is covariance intersection.
+
+    Returns:
+        N detections, best first.
     """
     assert candidates.covariance is not None
     kept = candidates[survivors]

@@ -11,13 +11,19 @@ CLUSTER_IOU = 0.5
 
 
 def mix(runs: Sequence[Predictions]) -> Predictions:
-    """The moments of each cluster's mixture, best first.
+    """Cluster the runs' boxes by object, and give each cluster the moments of its mixture.
 
     The covariance is the sum of two extra columns: `aleatoric_covar`, the mean of the members'
     covariances, and `epistemic_covar`, the covariance of their means.
+
+    Args:
+        runs: the detections of each run on the same image, with class vectors.
+
+    Returns:
+        One detection for each cluster, best first.
     """
     pooled = Predictions.concatenate(runs)
-    run = np.repeat(np.arange(len(runs)), [len(found) for found in runs])
+    run = np.repeat(np.arange(len(runs)), [len(detections) for detections in runs])
     # Sorting by content makes the result independent of the order of the runs.
     order = np.lexsort((*pooled.mean.T, pooled.category_id, -pooled.score))
     pooled = pooled[order]
@@ -50,7 +56,15 @@ def mix(runs: Sequence[Predictions]) -> Predictions:
 
 
 def _clusters(boxes: Predictions, run: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The best free box takes the closest free box of its class from each other run."""
+    """Let the best free box take the closest free box of its class from each other run.
+
+    Args:
+        boxes: N detections, best first.
+        run: (N,) the run that each comes from.
+
+    Returns:
+        The row of each cluster's best box, and (N,) the cluster of each box.
+    """
     cluster, seeds = np.full(len(boxes), -1), list[int]()
     for seed in range(len(boxes)):
         if cluster[seed] >= 0:
@@ -59,6 +73,7 @@ def _clusters(boxes: Predictions, run: np.ndarray) -> tuple[np.ndarray, np.ndarr
         free = np.flatnonzero((cluster < 0) & same_class & (run != run[seed]))
         overlap = iou(boxes.mean[seed], boxes.mean[free])
         near = free[np.argsort(-overlap, kind="stable")[: (overlap >= CLUSTER_IOU).sum()]]
-        cluster[[seed, *near[np.unique(run[near], return_index=True)[1]]]] = len(seeds)
+        nearest_of_each_run = near[np.unique(run[near], return_index=True)[1]]
+        cluster[[seed, *nearest_of_each_run]] = len(seeds)
         seeds.append(seed)
     return np.array(seeds, dtype=int), cluster

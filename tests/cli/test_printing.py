@@ -1,0 +1,64 @@
+"""What commands print: the table of detections, and flags in place of Python arguments."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from probdet.cli import build_parser, convert
+from probdet.cli.options import with_flags
+from probdet.cli.predict import detection_table
+from probdet.structures import Predictions
+
+BOX = np.array([[100.0, 200, 300, 400]])
+DETECTION = Predictions(np.array([7]), np.array([1]), np.array([0.8]), BOX, 100 * np.eye(4)[None])
+
+
+def printed_limits(text):
+    return np.array(re.findall(r"\[ *([-\d.]+), +([-\d.]+)\]", text), float).T
+
+
+def test_the_table_gives_joint_intervals_and_says_if_they_are_not_calibrated():
+    text, reach = detection_table(DETECTION), 10 * norm.ppf((1 + 0.9**0.25) / 2)
+    np.testing.assert_allclose(printed_limits(text), [BOX[0] - reach, BOX[0] + reach], atol=0.3)
+    assert "only the Gaussian's own" in text
+    calibrated = detection_table(DETECTION.with_metadata(radii=(3.0, 5.0, 6.0)))
+    assert "not calibrated" not in calibrated
+    assert (printed_limits(calibrated)[1] > BOX[0] + reach + 10).all()
+
+
+def test_the_table_gives_a_certificates_intervals():
+    marked = DETECTION.with_extras(
+        accepted=np.array([True]), interval_low=BOX - 1, interval_high=BOX + 2
+    )
+    text = detection_table(marked.with_metadata(applied={"certificate": {"coverage": 0.8}}))
+    np.testing.assert_array_equal(printed_limits(text), [BOX[0] - 1, BOX[0] + 2])
+    assert "80%" in text
+
+
+def test_the_table_of_plain_boxes_or_of_none():
+    assert "[" not in detection_table(DETECTION.replace(covariance=None))
+    assert detection_table(DETECTION[:0]) == "No detections."
+
+
+@pytest.mark.parametrize(
+    ("command", "text", "expected"),
+    [
+        ("sweep m g --out o", "`options` `severities` `gt`", "--set --severity GT"),
+        ("evaluate g p", "`class_map` `options` `hardness`", "--class-map `options` `hardness`"),
+        ("embed fit o --out f", "`weight` `metric` `row`", "--weight --loss `row`"),
+    ],
+)
+def test_python_names_become_the_commands_own_flags(command, text, expected):
+    assert with_flags(text, vars(build_parser().parse_args(command.split()))) == expected
+
+
+def test_both_streams_name_flags(probdet_cli, monkeypatch):
+    def run(args):
+        print("Give `gt`.")
+        print("Give `gt`!", file=sys.stderr)
+
+    monkeypatch.setattr(convert, "run", run)
+    assert probdet_cli("convert", "a", "b") == "Give --gt.\nGive --gt!\n"
