@@ -16,7 +16,9 @@ from probdet.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
+    parser.add_argument(
+        "--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo"
+    )
 
 
 def run(args: Namespace) -> None:

@@ -35,14 +35,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_network(extract)
     apply.add_argument("embedding", metavar="F", help="the embedding that `fit` wrote")
     for action in actions[1:]:
-        action.add_argument("objects", metavar="OBJECTS", help="a file that `extract` or `apply` wrote")
+        action.add_argument(
+            "objects", metavar="OBJECTS", help="a file that `extract` or `apply` wrote"
+        )
     for action in (extract, fit, apply):
         action.add_argument("--out", required=True, metavar="F", help="the file to write")
     for action in (search, audit, novel):
-        action.add_argument("--limit", type=int, default=10, metavar="N", help="rows to list (default: 10)")
+        action.add_argument(
+            "--limit", type=int, default=10, metavar="N", help="rows to list (default: 10)"
+        )
     for action in (fit, audit):
         options.add_seed(action, "of the folds and the training")
-    fit.add_argument("--loss", choices=["center", "triplet-center"], default="center", help="the loss that is added to softmax (default: center)")
+    fit.add_argument(
+        "--loss",
+        choices=["center", "triplet-center"],
+        default="center",
+        help="the loss that is added to softmax (default: center)",
+    )
     fit.add_argument("--weight", type=float, help="the weight of that loss")
     fit.add_argument("--margin", type=float, help="the margin of the triplet-center loss")
     fit.add_argument("--dimensions", type=int, help="the length of the embedding")

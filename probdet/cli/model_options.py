@@ -13,14 +13,27 @@ def add_model(parser: ArgumentParser) -> None:
 
 
 def add_corruption(parser: ArgumentParser) -> None:
-    parser.add_argument("--corruption", metavar="KIND", help="one kind of corruption, such as gaussian_noise (default: all kinds in rotation)")
+    parser.add_argument(
+        "--corruption",
+        metavar="KIND",
+        help="one kind of corruption, such as gaussian_noise (default: all kinds in rotation)",
+    )
 
 
 def add_predictor(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
     add_device(group)
-    group.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the network's arithmetic (default: fp32)")
-    group.add_argument("--merge", default="nms", help="overlapping boxes are dropped by nms (default), or fused by bayes_od or bayes_od_ci")
+    group.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "fp16"],
+        default="fp32",
+        help="of the network's arithmetic (default: fp32)",
+    )
+    group.add_argument(
+        "--merge",
+        default="nms",
+        help="overlapping boxes are dropped by nms (default), or fused by bayes_od or bayes_od_ci",
+    )
     group.add_argument(
         "--ensemble",
         action="append",
@@ -29,11 +42,23 @@ def add_predictor(parser: ArgumentParser) -> None:
         help="another model whose detections are mixed in; repeatable",
     )
     group.add_argument(
-        "--dropout-runs", type=int, default=0, metavar="N", help="runs of Monte Carlo dropout to mix; 10 is usual"
+        "--dropout-runs",
+        type=int,
+        default=0,
+        metavar="N",
+        help="runs of Monte Carlo dropout to mix; 10 is usual",
     )
-    group.add_argument("--calibration", metavar="F", help="a file from `calibrate fit`, to apply after the model's own calibration")
+    group.add_argument(
+        "--calibration",
+        metavar="F",
+        help="a file from `calibrate fit`, to apply after the model's own calibration",
+    )
     group.add_argument("--raw", action="store_true", help="leave out the model's own calibration")
-    group.add_argument("--certificate", metavar="F", help="a file from `certify`, which marks detections as accepted or for review")
+    group.add_argument(
+        "--certificate",
+        metavar="F",
+        help="a file from `certify`, which marks detections as accepted or for review",
+    )
     group.add_argument(
         "--set",
         nargs=2,
@@ -63,7 +88,9 @@ def predictor(args: Namespace) -> "Predictor":
 
 def add_network(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--network", help="the network that describes each box: facebook/dinov2-small (default), or timm/resnet18.a1_in1k"
+        "--network",
+        help="the network that gives each box a feature: facebook/dinov2-small (default), "
+        "or another such as timm/resnet18.a1_in1k",
     )
     add_device(parser)
 

@@ -25,12 +25,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_seed(fit, "of the folds and the training")
     model_options.add_network(fit)
     fuse.add_argument("--object-id", help="only this object")
-    fuse.add_argument("--weights", default="predicted", help="how pairs of views are weighted: by their predicted quality (predicted, the default), "
-        "by the mean quality of their relative pose (lambda), or equal")
-    fuse.add_argument("--plan", default="predicted", help="the quality that a path maximises: predicted (default) or lambda")
+    fuse.add_argument(
+        "--weights",
+        default="predicted",
+        help="weight pairs of views by their predicted quality (predicted, the default), "
+        "by the mean quality of their relative pose (lambda), or equal",
+    )
+    fuse.add_argument(
+        "--plan",
+        default="predicted",
+        help="the quality that a path maximises: predicted (default) or lambda",
+    )
     fuse.add_argument("--steps", type=int, default=1, help="how many moves to propose")
     model_options.add_device(fuse)
-    fuse.add_argument("--json", metavar="F", help="write each object's class probabilities and path here")
+    fuse.add_argument(
+        "--json", metavar="F", help="write each object's class probabilities and path here"
+    )
 
 
 def run(args: Namespace) -> None:

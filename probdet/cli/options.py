@@ -41,12 +41,18 @@ def add_score_threshold(parser: ArgumentParser, default: float | str = "the best
     """Add --score-threshold. `default` is a number, or words for what happens without one."""
     value = default if isinstance(default, float) else None
     parser.add_argument(
-        "--score-threshold", type=float, default=value, metavar="T", help=f"use only detections with at least this score (default: {default})"
+        "--score-threshold",
+        type=float,
+        default=value,
+        metavar="T",
+        help=f"use only detections with at least this score (default: {default})",
     )
 
 
 def add_seed(parser: ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help=f"random seed {purpose} (default: 0)")
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help=f"random seed {purpose} (default: 0)"
+    )
 
 
 def add_scored_files(parser: ArgumentParser) -> None:
@@ -57,12 +63,20 @@ def add_scored_files(parser: ArgumentParser) -> None:
 
 def add_target_precision(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--target-precision", type=float, default=0.9, metavar="P", help="the share of accepted detections that must be correct (default: 0.9)"
+        "--target-precision",
+        type=float,
+        default=0.9,
+        metavar="P",
+        help="the share of accepted detections that must be correct (default: 0.9)",
     )
 
 
 def add_protocol(parser: ArgumentParser) -> None:
-    parser.add_argument("--protocol", default="default", help="the rules of matching: default, or harakeh2021 for those of Harakeh and Waslander")
+    parser.add_argument(
+        "--protocol",
+        default="default",
+        help="the rules of matching: default, or harakeh2021 for those of Harakeh and Waslander",
+    )
 
 
 def add_reports(parser: ArgumentParser) -> None:

@@ -28,9 +28,14 @@ _PRINTED_SCORE = 0.5
 def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_model(parser)
     parser.add_argument(
-        "source", nargs="+", metavar="SOURCE", help="image files, a folder of them, or an annotation file"
+        "source",
+        nargs="+",
+        metavar="SOURCE",
+        help="image files, a folder of them, or an annotation file",
     )
-    parser.add_argument("--out", metavar="F", help="the .parquet or .json file to write (default: print a table)")
+    parser.add_argument(
+        "--out", metavar="F", help="the .parquet or .json file to write (default: print a table)"
+    )
     options.add_score_threshold(parser, "keep all with --out, and print those from 0.5")
     options.add_images(parser)
     model_options.add_predictor(parser)
@@ -118,12 +123,12 @@ def _aligned(values: "np.ndarray") -> list[str]:
 
 def _intervals(predictions: "Predictions") -> "tuple[tuple[np.ndarray, np.ndarray] | None, str]":
     """Return the (N, 4) lower and upper limits of the edges, if any, and a caption for them."""
-    if certificate := predictions.metadata.applied.get("certificate"):
+    # A certificate from too few images claims no coverage, and gives no intervals.
+    if coverage := predictions.metadata.applied.get("certificate", {}).get("coverage"):
         limits = predictions.extras["interval_low"], predictions.extras["interval_high"]
         return limits, (
-            "Edges in pixels, with the certificate's intervals. All four hold the true box for at "
-            f"least {100 * certificate['coverage']:g}%\nof the correct, accepted detections. "
-            "Nothing is guaranteed of those for review."
+            f"Edges in pixels, with the certificate's {100 * coverage:g}% intervals for all four "
+            "edges together.\nIts guarantee covers only the detections that it accepts."
         )
     distribution = predictions.distribution
     if distribution is None:

@@ -19,7 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out", required=True, metavar="DIR", help="for the predictions, sweep.json and sweep.html"
     )
     parser.add_argument(
-        "--severity", type=int, nargs="+", default=[1, 2, 3, 4, 5], help="the strengths of corruption to try (default: 1 to 5)"
+        "--severity",
+        type=int,
+        nargs="+",
+        default=[1, 2, 3, 4, 5],
+        help="the strengths of corruption to try (default: 1 to 5)",
     )
     model_options.add_corruption(parser)
     options.add_score_threshold(parser, "the best F1 on the clean images")

@@ -36,6 +36,8 @@ def test_the_table_gives_a_certificates_intervals():
     text = detection_table(marked.with_metadata(applied={"certificate": {"coverage": 0.8}}))
     np.testing.assert_array_equal(printed_limits(text), [BOX[0] - 1, BOX[0] + 2])
     assert "80%" in text
+    unclaimed = marked.with_metadata(applied={"certificate": {"coverage": None}})
+    assert "90% intervals" in detection_table(unclaimed)
 
 
 def test_the_table_of_plain_boxes_or_of_none():

@@ -21,7 +21,7 @@ METADATA = Metadata(Classes((1,), ("spot",)), model="spots")
 
 
 class Spots:
-    """Detects one box in a bright image, as wide as the image is bright, and none in a black one."""
+    """Detects one box, as wide as the image is bright, and none in a black image."""
 
     precision, activation = "fp32", "sigmoid"
 
