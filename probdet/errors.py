@@ -13,21 +13,23 @@ class WriteError(InputError, OSError):
 
 
 def first_few(values: Iterable[object], count: int = 5) -> str:
-    """The first values, quoted, for an error message."""
+    """Return the first values, quoted, for an error message."""
     shown = [repr(value) for value in islice(values, count + 1)]
     return ", ".join(shown[:count]) + (", ..." if len(shown) > count else "")
 
 
 def check_choice(name: str, value: object, known: Collection[object]) -> None:
+    """Raise `InputError` unless `value` is among `known`. `name` says what is chosen."""
     if value not in known:
         raise InputError(
             f"There is no {name} {value!r}; choose from {', '.join(map(repr, known))}."
         )
 
 
-def check_version(found: object, supported: int, source: str) -> None:
-    if found != supported:
+def check_version(version: object, supported: int, source: str) -> None:
+    """Raise `InputError` unless the file `source` has the supported format version."""
+    if version != supported:
         raise InputError(
-            f"{source} has format version {found!r}, but this probdet reads version {supported}. "
+            f"{source} has format version {version!r}, but this probdet reads version {supported}. "
             "Upgrade probdet."
         )

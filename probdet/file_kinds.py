@@ -1,6 +1,7 @@
 """What a file holds, told from its contents, so that no output replaces a file of another kind.
 
-A kind is the words by which a message names it.
+A kind is the words by which a message names it. This test is stricter than the one by which
+`probdet.data.formats` chooses a reader: a doubtful file is worth reading, but not replacing.
 """
 
 import re
@@ -25,11 +26,12 @@ PLOT = "a plot"
 DRAWING = "a drawing"
 OTHER = "other data"
 
+PREDICTION_COLUMNS = ("image_id", "category_id", "bbox", "score")
+PARQUET_START = b"PAR1"
 PLOT_CREATOR = "probdet plot"  # in a plot's metadata, which tells it from the user's own figures
 DRAWING_SUFFIX = ".drawn.jpg"
 
 _SAMPLE_BYTES = 1 << 16
-_PREDICTION_COLUMNS = ("image_id", "category_id", "bbox", "score")
 _BY_FORMAT_FIELD = {
     "probdet calibration": CALIBRATION,
     "probdet certificate": CERTIFICATE,
@@ -58,7 +60,7 @@ def kind_of(path: Path) -> str:
     """Return the kind of an existing file, or `OTHER` for one that is not recognised."""
     with path.open("rb") as file:
         start = file.read(_SAMPLE_BYTES)
-    if start.startswith(b"PAR1"):
+    if start.startswith(PARQUET_START):
         return _parquet_kind(path)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if text.startswith(b"["):
@@ -88,14 +90,14 @@ def _parquet_kind(path: Path) -> str:
     except (pa.ArrowException, OSError):
         with path.open("rb") as file:
             file.seek(-4, 2)
-            cut_off = file.read() not in (b"PAR1", b"PARE")
+            cut_off = file.read() not in (PARQUET_START, b"PARE")
         return PREDICTIONS if cut_off else OTHER  # nothing can read a file without its footer
     columns = footer.schema.to_arrow_schema().names
-    return PREDICTIONS if set(_PREDICTION_COLUMNS) <= set(columns) else OTHER
+    return PREDICTIONS if set(PREDICTION_COLUMNS) <= set(columns) else OTHER
 
 
 def _list_kind(start: bytes) -> str:
-    has_columns = all(f'"{name}"'.encode() in start for name in _PREDICTION_COLUMNS)
+    has_columns = all(f'"{name}"'.encode() in start for name in PREDICTION_COLUMNS)
     return PREDICTIONS if has_columns or re.fullmatch(rb"\[\s*\]\s*", start) else OTHER
 
 

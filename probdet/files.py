@@ -167,17 +167,19 @@ def locked(lock_file: Path, output: PathLike) -> Iterator[None]:
 
 
 def text_encoding(path: Path) -> str:
+    """Return the Unicode encoding that the first bytes of a file indicate."""
     with path.open("rb") as file:
         return json.detect_encoding(file.read(4))  # reads the byte-order mark of any text
 
 
 def first_text(path: Path) -> str:
-    """The start of a file, by which to tell what it holds."""
+    """Return the start of a file, by which to tell what it holds."""
     with path.open(encoding=text_encoding(path), errors="replace") as file:
         return file.read(4096).lstrip()
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, without any byte-order mark."""
     try:
         return path.read_text(text_encoding(path))
     except UnicodeDecodeError as error:
@@ -195,9 +197,11 @@ def write_bytes(path: PathLike, contents: bytes, kind: str | None = None) -> Non
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 text atomically; see `atomic_path`."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: PathLike, contents: dict[str, Any]) -> None:
+    """Write indented JSON atomically. NaN and infinity are refused."""
     write_text(path, json.dumps(contents, indent=1, allow_nan=False) + "\n")

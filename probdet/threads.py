@@ -15,7 +15,7 @@ WORKERS = min(os.cpu_count() or 1, 8)
 def map_ahead(
     function: Callable[[A], B], items: Iterable[A], workers: int = WORKERS
 ) -> Iterator[B]:
-    """As `Executor.map`, but only a few results ahead of the caller, so that memory stays flat."""
+    """Yield results in order, computing only a few ahead so that memory stays flat."""
     pending: deque[Future[B]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:

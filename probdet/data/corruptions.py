@@ -20,7 +20,12 @@ _MIN_SIDE = 32
 
 @dataclass(frozen=True)
 class Corruption:
-    """Without a `kind`, the kinds go in rotation by image id. The id seeds the noise too."""
+    """Damage to apply to each image, the same on every run.
+
+    Attributes:
+        severity: from 1 to 5.
+        kind: one of `KINDS`. Without it, each image's id chooses one.
+    """
 
     severity: int
     kind: str | None = None
@@ -32,7 +37,7 @@ class Corruption:
             check_choice("corruption", self.kind, KINDS)
 
     def __call__(self, pixels: np.ndarray, image_id: Id) -> np.ndarray:
-        """(H, W, 3) uint8 RGB, before any resizing."""
+        """Return corrupted (H, W, 3) uint8 RGB pixels, before any resizing. The id is the seed."""
         from imagecorruptions import corrupt
 
         # A hash, since ids such as multiples of 5 would not go through all kinds.

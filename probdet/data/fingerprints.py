@@ -32,7 +32,7 @@ class Fingerprints(Columns):
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> Self:
-        """The fingerprint of one (H, W, 3) uint8 RGB image."""
+        """Return the fingerprint of one (H, W, 3) uint8 RGB image."""
         digest = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
         grey = Image.fromarray(pixels).convert("L").convert("F")
         cells = np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX))
@@ -41,7 +41,7 @@ class Fingerprints(Columns):
 
     @classmethod
     def union(cls, parts: Sequence[Self | None]) -> Self | None:
-        """Each image of any part once, or None if no part is given."""
+        """Return each image of any part once, or None if no part is given."""
         if not (present := [part for part in parts if part is not None]):
             return None
         joined = cls.concatenate(present)
@@ -49,7 +49,7 @@ class Fingerprints(Columns):
         return joined[np.unique(joined.digest, return_index=True)[1]]
 
     def __contains__(self, image: Self) -> bool:
-        """Whether `image` is the fingerprint of an exact or compressed copy of one of these."""
+        """Tell whether `image` is the fingerprint of an exact or compressed copy of one of these."""
         if (self.digest == image.digest[0]).any():
             return True
         cells, rows = image.thumbnail[0].astype(np.int16), np.arange(len(self))

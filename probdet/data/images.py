@@ -1,6 +1,7 @@
 """Finding and decoding image files."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,31 +14,48 @@ from probdet.structures import Images
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")  # not EPS, which is a program
-_DECODE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_DECODE_ERRORS = (OSError, ValueError, SyntaxError)
 
 ImageLike = PathLike | Image.Image | np.ndarray
 
 
 def read_image(source: ImageLike, size: tuple[int, int] = (0, 0)) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, turned as its EXIF tag says. Arrays are taken to be RGB or grey.
+    """Decode an image, and turn it as its EXIF tag says.
 
-    `size` is the (width, height) that annotations gave, if any; another size is refused.
+    Args:
+        source: a file, a Pillow image, or an RGB or grey array of uint8 or uint16.
+        size: the (width, height) that annotations gave, if any. A file of another size is refused.
+
+    Returns:
+        (H, W, 3) uint8 RGB pixels.
     """
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, Image.Image):
         return _to_rgb(ImageOps.exif_transpose(source))
-    try:
-        with Image.open(source, formats=_FORMATS) as image:
-            pixels = _to_rgb(ImageOps.exif_transpose(image))
-    except _DECODE_ERRORS as error:
-        raise InputError(f"{source} cannot be read as an image ({error}).") from None
+    with _opened(source) as image:
+        pixels = _to_rgb(ImageOps.exif_transpose(image))
     if all(size) and pixels.shape[1::-1] != size:
         raise InputError(
             f"{source} is {pixels.shape[1]}x{pixels.shape[0]} after EXIF rotation, but its "
             f"annotations say {size[0]}x{size[1]}. Correct one of them."
         )
     return pixels
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    """Open an image file, and turn a failure to decode it in the block into an `InputError`."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{path} has more than the limit of 179 million pixels; scale it down or cut it into "
+            "tiles."
+        ) from None
+    except _DECODE_ERRORS as error:
+        raise InputError(f"{path} cannot be read as an image ({error}).") from None
 
 
 def _from_array(pixels: np.ndarray) -> np.ndarray:
@@ -66,36 +84,50 @@ def _to_rgb(image: Image.Image) -> np.ndarray:
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """(width, height) as `read_image` would give them, from the file's header."""
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            return (image.height, image.width) if turned else image.size
-    except _DECODE_ERRORS as error:
-        raise InputError(f"{path} cannot be read as an image ({error}).") from None
+    """Return (width, height) as `read_image` would give them, from the file's header."""
+    with _opened(path) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        return (image.height, image.width) if turned else image.size
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The image files in and below `folder`, apart from hidden ones."""
+    """Return the image files in and below `folder`, sorted, apart from hidden ones."""
+
+    def is_hidden(file: Path) -> bool:
+        return any(part.startswith(".") for part in file.relative_to(folder).parts)
+
     files = (file for file in folder.rglob("*") if file.suffix.lower() in SUFFIXES)
-    visible = (f for f in files if not any(p[0] == "." for p in f.relative_to(folder).parts))
-    return sorted(visible)
+    return sorted(file for file in files if not is_hidden(file))
 
 
 def image_folder(
-    images: Images, listed_in: str, given: PathLike | None = None, option: str = "--images"
+    images: Images, listed_in: str, given: PathLike | None = None, option: str = "`images`"
 ) -> Path:
-    """The folder that holds `images`: the given one, or the nearest to the file that lists them."""
+    """Find the folder that holds a dataset's images.
+
+    Args:
+        images: the images, of which about 50 are looked for.
+        listed_in: the file that lists them, near which the search starts.
+        given: the folder that the user named, if any. No other is then tried.
+        option: how the user names that folder, for messages.
+
+    Returns:
+        The folder to which the file names are relative.
+    """
     samples = images.file_name[:: max(1, len(images) // 50)].tolist()
-    for ring in [[Path(given)]] if given else _surroundings(Path(listed_in).resolve()):
-        found = [f for f in ring if not samples or any((f / n).is_file() for n in samples)]
-        if len(found) > 1:
+    for candidates in [[Path(given)]] if given else _surroundings(Path(listed_in).resolve()):
+        folders = [
+            folder
+            for folder in candidates
+            if not samples or any((folder / name).is_file() for name in samples)
+        ]
+        if len(folders) > 1:
             raise InputError(
-                f"{listed_in}: {first_few(map(str, found))} each hold files named as its images. "
+                f"{listed_in}: {first_few(map(str, folders))} each hold files named as its images. "
                 f"Give the right folder with {option}."
             )
-        if found:
-            return found[0]
+        if folders:
+            return folders[0]
     raise InputError(
         f"{listed_in}: its images ({first_few(samples, 2)}) are not "
         f"{f'in {given}' if given else 'near it'}. Give their folder with {option}."
@@ -103,6 +135,7 @@ def image_folder(
 
 
 def _surroundings(source: Path) -> Iterator[list[Path]]:
+    """Yield groups of folders that are equally near to `source`, the nearest first."""
     here = source if source.is_dir() else source.parent
     for root in (here, here.parent.parent if here.parent.name == "ImageSets" else here.parent):
         yield [root]
@@ -110,7 +143,7 @@ def _surroundings(source: Path) -> Iterator[list[Path]]:
 
 
 def with_measured_sizes(images: Images, folder: Path, wanted: np.ndarray) -> Images:
-    """With unknown sizes filled in from the files, where the mask `wanted` is true."""
+    """Return `images` with unknown sizes read from the files, where the mask `wanted` is true."""
     width, height = images.width.copy(), images.height.copy()
     for row in progress(np.flatnonzero(wanted & (width * height == 0)), "Measuring", unit="image"):
         width[row], height[row] = image_size(folder / images.file_name[row])

@@ -1,95 +1,124 @@
-"""Reading and writing by file extension."""
+"""Reading, writing and converting annotations and predictions, in any registered format."""
 
 import os
-import re
-from collections.abc import Iterable
-from importlib import import_module
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from probdet import file_kinds
-from probdet.data.formats import coco, voc
-from probdet.errors import InputError, first_few
+from probdet.data import formats
+from probdet.errors import InputError
 from probdet.files import PathLike, atomic_path, check_outputs
 from probdet.progress import progress
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.class_alignment import model_classes, with_classes
 
-_PREDICTION_FORMATS = {".json": "coco_results", ".parquet": "parquet"}
-_BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
 _VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors and features are
+_NARROW_VALUES = 32  # roughly what a detection's ids, box, score and covariance take
 
 
 def existing_path(path: PathLike) -> Path:
+    """Return the path as a `Path`, or raise `InputError` if nothing is there."""
     if not Path(path).exists():
         raise InputError(f"{path} does not exist; check the path.")
     return Path(path)
 
 
 def read_ground_truth(
-    source: PathLike | GroundTruth, masks: bool = False, **open_images_files: PathLike | None
+    source: PathLike | GroundTruth, masks: bool = False, **options: Any
 ) -> GroundTruth:
-    """Read COCO (.json), Open Images (.csv, or their folder) or VOC (a folder, .txt or .xml).
+    """Read and check annotations.
 
     Args:
-        masks: also keep COCO's segmentations.
-        open_images_files: `labels`, `class_names` or `hierarchy`, where not beside the boxes.
+        source: COCO (.json), Open Images (.csv, or their folder) or VOC (a folder, .txt or .xml).
+            Ground truth that is already in memory is returned as it is.
+        masks: whether to keep COCO's segmentations too.
+        options: options of the format; other formats ignore them. Open Images takes the files
+            `labels`, `class_names` and `hierarchy`, where they are not beside the boxes.
+
+    Returns:
+        One row for each of the M objects, with (M, 4) corners.
+
+    Example:
+        >>> gt = read_ground_truth("instances_val2017.json")  # doctest: +SKIP
+        >>> len(gt.images), len(gt.classes)  # doctest: +SKIP
+        (5000, 80)
     """
     if isinstance(source, GroundTruth):
         return source
-    path = existing_path(source)
-    if path.is_dir():
-        path = _box_file(path) or path
-    if path.suffix.lower() in (".csv", ".tsv"):
-        from probdet.data.formats import open_images  # its CSV reader is slow to import
-
-        return open_images.read(path, **open_images_files)
-    if path.is_dir() or path.suffix.lower() in (".txt", ".xml"):
-        return voc.read(path)
-    return coco.read(path, masks)
+    return formats.read(existing_path(source), file_kinds.GROUND_TRUTH, {"masks": masks, **options})
 
 
-def _box_file(folder: Path) -> Path | None:
-    found = [f for f in folder.iterdir() if re.fullmatch(_BOX_FILES, f.name.lower())]
-    if len(found) > 1:
-        raise InputError(f"{folder} holds {first_few(f.name for f in found)}; give one of them.")
-    return found[0] if found else None
+def read_predictions(source: PathLike | Predictions, **options: Any) -> Predictions:
+    """Read and check detections.
+
+    Args:
+        source: a COCO result list (.json) or a Parquet file. Predictions that are already in
+            memory are returned as they are.
+        options: options of the format; other formats ignore them.
+
+    Returns:
+        One row for each of the N detections, with (N, 4) corners in pixels.
+
+    Example:
+        >>> predictions = read_predictions("results.json")  # doctest: +SKIP
+        >>> confident = predictions[predictions.score > 0.5]  # doctest: +SKIP
+    """
+    if isinstance(source, Predictions):
+        return source
+    return formats.read(existing_path(source), file_kinds.PREDICTIONS, options)
 
 
 def prediction_format(path: PathLike) -> ModuleType:
-    suffix = Path(path).suffix.lower()
-    if suffix not in _PREDICTION_FORMATS:
-        raise InputError(f"{path}: a prediction file's name must end in .json or .parquet.")
-    return import_module(f"probdet.data.formats.{_PREDICTION_FORMATS[suffix]}")
-
-
-def read_predictions(source: PathLike | Predictions) -> Predictions:
-    """Read and check a COCO result list (.json) or a Parquet file."""
-    if isinstance(source, Predictions):
-        return source
-    return prediction_format(existing_path(source)).read(Path(source))
+    """Return the module that would write predictions to `path`, or refuse its extension."""
+    return formats.prediction_writer(Path(path))
 
 
 def write_predictions(predictions: Predictions | Iterable[Predictions], path: PathLike) -> None:
-    """Write predictions, or a stream of them with the metadata of the first."""
-    if isinstance(predictions, Predictions):
-        whole = predictions
-        wide = (column for column in (whole.probs, *whole.extras.values()) if column is not None)
-        step = max(_VALUES_PER_PART // (32 + sum(column[:1].size for column in wide)), 1)
-        starts = progress(range(0, max(len(whole), 1), step), "Writing", unit="block")
-        predictions = (whole[start : start + step] for start in starts)
+    """Write predictions to a file, which appears whole or not at all.
+
+    Args:
+        predictions: the detections, or a stream of parts of which the first gives the metadata.
+        path: a name that ends in .json or .parquet. It replaces only an earlier prediction file.
+
+    Example:
+        >>> write_predictions(predictions, "results.parquet")  # doctest: +SKIP
+    """
     writer = prediction_format(path)
+    parts = _in_parts(predictions) if isinstance(predictions, Predictions) else predictions
     with atomic_path(path, file_kinds.PREDICTIONS) as temporary:
-        writer.write(predictions, temporary)
+        writer.write_predictions(parts, temporary)
+
+
+def _in_parts(predictions: Predictions) -> Iterator[Predictions]:
+    """Yield slices of a bounded size. There is always one, which carries the metadata."""
+    wide_columns = (predictions.probs, *predictions.extras.values())
+    wide_values = sum(column[:1].size for column in wide_columns if column is not None)
+    step = max(_VALUES_PER_PART // (_NARROW_VALUES + wide_values), 1)
+    for start in progress(range(0, max(len(predictions), 1), step), "Writing", unit="block"):
+        yield predictions[start : start + step]
 
 
 def convert(
     source: PathLike | Predictions, out: PathLike, gt: PathLike | GroundTruth | None = None
 ) -> Predictions:
-    """Write `source` in the format of `out`. `gt` names the classes of a file that does not."""
+    """Write predictions in another format.
+
+    Args:
+        source: the predictions, or their file.
+        out: the new file, whose extension gives the format.
+        gt: annotations that name the classes, for predictions that do not.
+
+    Returns:
+        The predictions as they were written.
+
+    Example:
+        >>> convert("results.json", "results.parquet", gt="val.json")  # doctest: +SKIP
+    """
     prediction_format(out)
-    files = [f for f in (source, gt) if isinstance(f, str | os.PathLike)]
-    check_outputs([(out, file_kinds.PREDICTIONS)], files)
+    inputs = [given for given in (source, gt) if isinstance(given, str | os.PathLike)]
+    check_outputs([(out, file_kinds.PREDICTIONS)], inputs)
     predictions = read_predictions(source)
     if gt is not None and predictions.metadata.classes is None:
         gt = read_ground_truth(gt)

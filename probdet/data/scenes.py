@@ -26,7 +26,16 @@ _MIN_SIGMA, _MAX_SIGMA = 0.5, 3.0  # pixels
 
 
 def write_scenes(folder: Path, count: int, seed: int) -> Path:
-    """Write images and a COCO file whose annotations also hold each edge's true `sigma`."""
+    """Write images, and a COCO file whose annotations also hold each edge's true `sigma`.
+
+    Args:
+        folder: where both go.
+        count: the number of images.
+        seed: the seed, which gives the same scenes on every run.
+
+    Returns:
+        The path of the annotation file.
+    """
     rng = np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)
     names = [f"{folder.name}_{index:05}.png" for index in range(count)]  # no two splits share one
@@ -47,7 +56,7 @@ def write_scenes(folder: Path, count: int, seed: int) -> Path:
 
 
 def _layout(rng: np.random.Generator) -> np.ndarray:
-    """A few boxes that keep clear of each other and of the border."""
+    """Return the corners of a few boxes that keep clear of each other and of the border."""
     size = rng.uniform(24, 44, (20, 2))
     corner = rng.uniform(7, SIDE - 7 - size)
     placed = np.zeros((0, 4))
@@ -60,6 +69,7 @@ def _layout(rng: np.random.Generator) -> np.ndarray:
 def _render(
     rng: np.random.Generator, boxes: np.ndarray, labels: np.ndarray, sigmas: np.ndarray
 ) -> np.ndarray:
+    """Return (128, 128, 3) uint8 RGB pixels of tiles whose edges are blurred by `sigmas`."""
     centres = np.arange(SIDE) + 0.5
     canvas = np.full((SIDE, SIDE, 3), rng.uniform(25, 60, 3), np.float32)
     for box, label, sigma in zip(boxes, labels, sigmas, strict=True):

@@ -1,4 +1,4 @@
-"""Image files with their ids."""
+"""Finding the images to predict on or to draw, with their ids."""
 
 import os
 from collections.abc import Sequence
@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from probdet.data.formats import names_annotations
 from probdet.data.images import image_folder, list_images, with_measured_sizes
 from probdet.data.io import existing_path, read_ground_truth
 from probdet.errors import InputError
 from probdet.files import PathLike
 from probdet.structures import GroundTruth, Images, Predictions
-from probdet.structures.alignment import image_index
 from probdet.structures.class_alignment import model_classes, with_classes
-
-_ANNOTATION_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".xml")
+from probdet.structures.image_alignment import image_index
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +32,13 @@ class ImageSource:
 
     @classmethod
     def of(
-        cls, gt: GroundTruth, folder: PathLike | None = None, option: str = "--images"
+        cls, gt: GroundTruth, folder: PathLike | None = None, option: str = "`images`"
     ) -> "ImageSource":
+        """Return the images of `gt`; see `image_folder` for the other arguments."""
         return cls(gt.images, image_folder(gt.images, gt.source, folder, option))
 
     def with_sizes(self) -> "ImageSource":
+        """Return the same images, with unknown sizes read from their files."""
         return ImageSource(
             with_measured_sizes(self.images, self.folder, np.ones(len(self), bool)), self.folder
         )
@@ -46,20 +47,26 @@ class ImageSource:
 def find_source(
     given: PathLike | Sequence[PathLike], folder: PathLike | None = None
 ) -> ImageSource:
-    """From an annotation file, which gives the ids, or from image files and folders.
+    """List the images that the user means.
 
-    Without annotations, an image's id is its path from the folder that holds them all.
+    Args:
+        given: an annotation file, which gives the ids, or image files and folders.
+        folder: the folder of the annotated images, if it is not near their file.
+
+    Returns:
+        The images. Without annotations, an image's id is its path from the folder that holds all.
     """
-    paths = [existing_path(p) for p in ([given] if isinstance(given, str | os.PathLike) else given)]
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    paths = [existing_path(path) for path in given]
     first = paths[0]
-    annotated = first.suffix.lower() in _ANNOTATION_SUFFIXES or (first / "Annotations").is_dir()
-    if len(paths) == 1 and (annotated or (folder and first.is_dir())):
+    if len(paths) == 1 and (names_annotations(first) or (folder and first.is_dir())):
         return ImageSource.of(read_ground_truth(first), folder)
 
     paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  # keeps links' names
     files = [file for path in paths for file in (list_images(path) if path.is_dir() else [path])]
     if not files:
-        raise InputError(f"{first} holds no images. If it holds annotations, add --images DIR.")
+        raise InputError(f"{first} holds no images. If it holds annotations, give `images`.")
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
     names = list(dict.fromkeys(file.relative_to(root).as_posix() for file in files))
     return ImageSource(Images.of(names, names), root)
@@ -68,9 +75,16 @@ def find_source(
 def locate_predictions(
     predictions: Predictions, gt: GroundTruth | None, folder: PathLike | None
 ) -> tuple[Predictions, ImageSource, np.ndarray]:
-    """The predictions with their class names, the images, and each detection's row among them.
+    """Find the image file of each detection.
 
-    The images are those that `gt` lists, or else those that the predictions do.
+    Args:
+        predictions: the detections.
+        gt: annotations that list the images and classes. Without them, the predictions must.
+        folder: the image folder, if it is not near the file that lists the images.
+
+    Returns:
+        The N detections on listed images, with their class names; the images; and each
+        detection's (N,) row among them.
     """
     if gt is not None:
         source = ImageSource.of(gt, folder)
@@ -78,9 +92,8 @@ def locate_predictions(
     elif (images := predictions.metadata.images) is not None:
         source = ImageSource(images, image_folder(images, predictions.source, folder))
     else:
-        raise InputError(f"{predictions.source} does not name its image files; add --gt.")
-    owner, lenient = (
-        ("its own list", False) if gt is None else (gt.source, not gt.rules.lists_every_image)
-    )
+        raise InputError(f"{predictions.source} does not name its image files; give `gt`.")
+    owner = "its own list" if gt is None else gt.source
+    lenient = gt is not None and not gt.rules.lists_every_image
     image = image_index(source.images, predictions, owner, lenient)
     return predictions[image >= 0], source, image[image >= 0]

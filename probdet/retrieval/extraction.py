@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from probdet.data import read_ground_truth, read_predictions
-from probdet.data.formats.records import holds_predictions
+from probdet.data.formats import holds_predictions, recognised_format
 from probdet.data.io import existing_path
 from probdet.data.sources import locate_predictions
 from probdet.errors import InputError
-from probdet.files import PathLike, first_text
+from probdet.file_kinds import GROUND_TRUTH
+from probdet.files import PathLike
 from probdet.retrieval.embedding import Embedding
 from probdet.retrieval.objects import labelled_objects, read_views
 from probdet.structures import Predictions
@@ -40,10 +41,8 @@ def with_features(
     objects = objects[objects.score >= score_threshold]
     if "feature" in objects.extras and network in (None, objects.metadata.applied.get("features")):
         return objects
-    from probdet.retrieval.features import (
-        DEFAULT_NETWORK,  # only now is torch needed
-        Extractor,  # only now is torch needed
-    )
+    # Only now is torch needed.
+    from probdet.retrieval.features import DEFAULT_NETWORK, Extractor
 
     located = locate_predictions(objects, read_ground_truth(gt) if gt else None, images)
     return Extractor(network or DEFAULT_NETWORK, device).add_to(*located)
@@ -52,8 +51,8 @@ def with_features(
 def _read_boxes(path: Path, images: PathLike | None) -> Predictions:
     if holds_predictions(path):
         return read_predictions(path)
-    # Open Images' boxes are a CSV file too.
-    if path.suffix.lower() in (".csv", ".tsv") and "xmin" not in first_text(path).lower():
+    # A table of views is no dataset format, so it is any table that none of them recognises.
+    if path.suffix.lower() in (".csv", ".tsv") and not recognised_format(path, GROUND_TRUTH):
         return read_views(path, images)
     return labelled_objects(read_ground_truth(path), images)
 
@@ -78,7 +77,7 @@ def query_vector(
     if "features" not in applied or (learned and learned.digest) != applied.get("embedding"):
         raise InputError(
             f"To search {objects.source} by picture, it needs features from `probdet embed "
-            "extract`, and `embedding` (--embedding) must name the one applied to it, if any."
+            "extract`, and `embedding` must name the one applied to it, if any."
         )
     feature = Extractor(applied["features"], device)(image)[0]
     return learned(feature) if learned else feature

@@ -1,19 +1,21 @@
 """Joining predictions to ground truth: which image and which class each detection is of."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from probdet.distributions import BoxDistribution
 from probdet.errors import InputError
-from probdet.files import PathLike
-from probdet.structures.class_alignment import align_classes, unknown_ids
-from probdet.structures.columns import Columns, positions
+from probdet.structures.class_alignment import align_classes
+from probdet.structures.columns import Columns
 from probdet.structures.fitted_images import fitted_images, training_images
 from probdet.structures.ground_truth import GroundTruth, Images
-from probdet.structures.image_alignment import locate_images
+from probdet.structures.image_alignment import count_unpredicted, image_index, with_recorded_sizes
 from probdet.structures.predictions import Predictions
+
+# Fills in the unknown sizes of the images where a mask is true.
+MeasureImages = Callable[[Images, np.ndarray], Images]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class AlignedDetections(Columns):
         image, label: indices into `gt.images` and `gt.classes`.
         score, mean: as in `Predictions`.
         probs: in the order of `gt.classes`, then background under a softmax.
+        gt: the ground truth to score against, with its boxes in pixels.
         predictions: all that were given, with their activation named if they have class vectors.
         notes: what was left out or assumed, for the user.
     """
@@ -41,6 +44,7 @@ class AlignedDetections(Columns):
 
     @property
     def softmax(self) -> bool:
+        """Whether the class vectors are softmax values, with background last."""
         return self.probs is not None and self.predictions.metadata.activation == "softmax"
 
     @property
@@ -56,47 +60,61 @@ class AlignedDetections(Columns):
         return None if everything is None else everything[self.row]
 
     def on_images(self, keep: np.ndarray) -> "AlignedDetections":
-        """Only the images where the mask `keep` is true."""
+        """Return the detections and the ground truth of the images where `keep` is true."""
         part = self[keep[self.image]]
         return part.replace(image=(np.cumsum(keep) - 1)[part.image], gt=self.gt.on_images(keep))
 
     def noting(self, note: str) -> "AlignedDetections":
+        """Return the same detections with one more note for the user."""
         return self.replace(notes=(*self.notes, note))
 
 
-def align(
+def join(
     gt: GroundTruth,
     predictions: Predictions,
-    images: PathLike | None = None,
     class_map: Mapping[str, str] | None = None,
     keep_fitted: bool = False,
+    measure: MeasureImages | None = None,
 ) -> AlignedDetections:
-    """Join the two, or say why they do not belong together.
+    """Join the two tables, or say why they do not belong together.
+
+    Most callers want `probdet.data.align`, which also measures image files.
 
     Args:
-        images: the image folder, for sizes that neither side has.
+        gt: the annotations.
+        predictions: the N detections.
         class_map: the ground truth's name for each class that the model names otherwise.
-        keep_fitted: keep the images that the model records having been fitted on.
+        keep_fitted: whether to keep the images that the model records having been fitted on.
+        measure: asked for the sizes of images with detections, where neither table has them.
+            Relative boxes need it.
+
+    Returns:
+        The detections that can be scored, at most N, with notes on those that were left out.
     """
     # Open Images' files omit the images that have nothing verified.
     image = image_index(gt.images, predictions, gt.source, lenient=not gt.rules.lists_every_image)
-    gt = _with_sizes(gt, predictions, image, images)
-    gt, label, probs, notes = align_classes(gt, predictions, class_map or {})
-    if probs is not None:
-        softmax = probs.shape[1] > len(gt.classes)
-        predictions = predictions.with_metadata(activation="softmax" if softmax else "sigmoid")
-    p = predictions
+    gt = _with_sizes(gt, predictions, image, measure)
+    gt, label, probs, activation, notes = align_classes(gt, predictions, class_map or {})
+    if activation is not None:
+        predictions = predictions.with_metadata(activation=activation)
     aligned = AlignedDetections(
-        np.arange(len(p)), image, label, p.score, p.mean, probs, gt, p, notes
+        row=np.arange(len(predictions)),
+        image=image,
+        label=label,
+        score=predictions.score,
+        mean=predictions.mean,
+        probs=probs,
+        gt=gt,
+        predictions=predictions,
+        notes=notes,
     )
     if (image < 0).any():
         aligned = aligned.noting(f"Left out {(image < 0).sum()} detections on unannotated images.")
-    if (usable := (image >= 0) & (label >= 0)).sum() < len(p):
+    usable = (image >= 0) & (label >= 0)
+    if not usable.all():
         aligned = aligned[usable]
-    if (seen := p.metadata.images) is not None:
-        unseen = len(gt.images) - np.count_nonzero(np.unique(locate_images(gt.images, seen)) >= 0)
-        if unseen:
-            aligned = aligned.noting(f"The model never saw {unseen} of the annotated images.")
+    if unpredicted := count_unpredicted(gt.images, predictions):
+        aligned = aligned.noting(f"The model never saw {unpredicted} of the annotated images.")
     if not keep_fitted:
         aligned = _without_fitted(aligned, predictions)
     if trained := training_images(aligned.gt.images, predictions).sum():
@@ -107,50 +125,20 @@ def align(
     return aligned
 
 
-def image_index(
-    images: Images, predictions: Predictions, owner: str, lenient: bool = False
-) -> np.ndarray:
-    """Each detection's row in `images`, which belong to `owner`.
-
-    If `lenient`, other images that the model is known to have seen give -1, not an error.
-    """
-    seen = predictions.metadata.images
-    listed = None if seen is None else positions(predictions.image_id, seen.id)
-    if seen is not None and listed is not None and (listed >= 0).all():
-        image = locate_images(images, seen)[listed]
-        if lenient and (image >= 0).any():
-            return image
-    else:
-        image = positions(predictions.image_id, images.id)
-    if (image < 0).any():
-        raise unknown_ids("image", predictions.image_id[image < 0], images.id, predictions, owner)
-    return image
-
-
 def _with_sizes(
-    gt: GroundTruth, predictions: Predictions, image: np.ndarray, folder: PathLike | None
+    gt: GroundTruth, predictions: Predictions, image: np.ndarray, measure: MeasureImages | None
 ) -> GroundTruth:
-    width, height = gt.images.width.copy(), gt.images.height.copy()
-    if (width * height).all():
+    """Fill in the image sizes that the ground truth lacks, and so turn its boxes into pixels."""
+    if (gt.images.width * gt.images.height).all():
         return gt
-    if (seen := predictions.metadata.images) is not None:
-        rows = locate_images(gt.images, seen)
-        seen, rows = seen[rows >= 0], rows[rows >= 0]
-        width[rows], height[rows] = seen.width, seen.height
-    detected = np.bincount(image[image >= 0], minlength=len(width)) > 0
-    if not (folder or gt.relative) or (width * height)[detected].all():
-        return gt.with_sizes(width, height)
-
-    from probdet.data.images import image_folder, with_measured_sizes
-
-    images = gt.images.replace(width=width, height=height)
-    try:
-        images = with_measured_sizes(images, image_folder(images, gt.source, folder), detected)
-        return gt.with_sizes(images.width, images.height)
-    except InputError as error:
-        raise InputError(
-            f"Relative boxes need image sizes, which neither file has. {error}"
-        ) from None
+    images = with_recorded_sizes(gt.images, predictions)
+    detected = np.bincount(image[image >= 0], minlength=len(images)) > 0
+    if not (images.width * images.height)[detected].all():
+        if measure is not None:
+            images = measure(images, detected)
+        elif gt.relative:
+            raise InputError("Relative boxes need image sizes, which neither file has.")
+    return gt.with_sizes(images.width, images.height)
 
 
 def _without_fitted(aligned: AlignedDetections, predictions: Predictions) -> AlignedDetections:
@@ -160,7 +148,7 @@ def _without_fitted(aligned: AlignedDetections, predictions: Predictions) -> Ali
     if used.all():
         raise InputError(
             f"The model was fitted on all {len(used)} images of {aligned.gt.source}, so its "
-            "scores would flatter it. Use other images, or --keep-fitted."
+            "scores would flatter it. Use other images, or `keep_fitted`."
         )
-    note = f"Left out {used.sum()} images that the model was fitted on (--keep-fitted keeps them)."
+    note = f"Left out {used.sum()} images that the model was fitted on (`keep_fitted` keeps them)."
     return aligned.on_images(~used).noting(note)

@@ -4,6 +4,7 @@ import numpy as np
 
 
 def from_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Return (..., 4) float64 corners for boxes given as (x, y, width, height)."""
     corners = np.array(boxes, dtype=np.float64)
     corners[..., 2] += corners[..., 0]
     corners[..., 3] += corners[..., 1]
@@ -11,9 +12,10 @@ def from_xywh(boxes: np.ndarray) -> np.ndarray:
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
-    """The inverse of `from_xywh`, which gives back a width of 32 where x + 32 - x is 31.999...
+    """Return (..., 4) boxes as (x, y, width, height), the inverse of `from_xywh`.
 
-    Exact widths keep COCO's area ranges and IoU ties as they were in the file.
+    It gives back a width of 32 where x + 32 - x is 31.999... Exact widths keep COCO's area ranges
+    and IoU ties as they were in the file.
     """
     result = np.array(boxes, dtype=np.float64)
     for axis in (0, 1):
@@ -25,20 +27,23 @@ def to_xywh(boxes: np.ndarray) -> np.ndarray:
 
 
 def area(boxes: np.ndarray) -> np.ndarray:
+    """Return the (...) areas of (..., 4) boxes."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return the (...) areas that the boxes `a` and `b`, each (..., 4), have in common."""
     width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
     height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
     return width.clip(min=0) * height.clip(min=0)
 
 
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return the (...) intersection over union, which is 0 for two empty boxes."""
     shared = intersection(a, b)
     return shared / np.maximum(area(a) + area(b) - shared, 1e-300)
 
 
 def share_inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The share of a's area that lies in b."""
+    """Return the (...) share of the area of `a` that lies in `b`, as COCO measures crowds."""
     return intersection(a, b) / np.maximum(area(a), 1e-300)

@@ -1,6 +1,7 @@
 """Joining a model's classes to those of the ground truth."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,32 +9,93 @@ from probdet.errors import InputError, first_few
 from probdet.structures.coco_classes import COCO_CLASSES, in_coco_classes, plain_name
 from probdet.structures.columns import positions
 from probdet.structures.ground_truth import Classes, GroundTruth
-from probdet.structures.predictions import Predictions
-from probdet.structures.validation import refuse_rows
+from probdet.structures.predictions import Activation, Predictions
+from probdet.structures.validation import refuse_rows, unknown_ids
+
+
+class ClassAlignment(NamedTuple):
+    """A model's classes in the terms of the ground truth.
+
+    Attributes:
+        gt: the ground truth to score against, which may have been mapped to COCO's classes.
+        label: (N,) each detection's index in `gt.classes`, or -1 if its class is not annotated.
+        probs: (N, K) in the order of `gt.classes`, or (N, K + 1) with background under a softmax.
+        activation: the kind of class vector, or None if there are none.
+        notes: what was left out or assumed, for the user.
+    """
+
+    gt: GroundTruth
+    label: np.ndarray
+    probs: np.ndarray | None
+    activation: Activation | None
+    notes: tuple[str, ...]
 
 
 def align_classes(
-    gt: GroundTruth, predictions: Predictions, renamed: Mapping[str, str]
-) -> tuple[GroundTruth, np.ndarray, np.ndarray | None, tuple[str, ...]]:
-    """The ground truth to score against, each detection's label (or -1), class vectors, notes."""
+    gt: GroundTruth, predictions: Predictions, class_map: Mapping[str, str]
+) -> ClassAlignment:
+    """Join the classes by name.
+
+    Args:
+        gt: the annotations.
+        predictions: the N detections.
+        class_map: the ground truth's name for each class that the model names otherwise. An empty
+            name leaves the class out.
+
+    Returns:
+        The labels and class vectors of all N detections.
+    """
     classes, notes = model_classes(gt, predictions), []
     label = class_index(predictions, classes, gt.source)
-    if gt.rules.maps_to_coco and classes != gt.classes and _is_coco(classes) and not renamed:
+    probs, activation = predictions.probs, activation_of(predictions, classes)
+    if gt.rules.maps_to_coco and classes != gt.classes and _is_coco(classes) and not class_map:
         gt = in_coco_classes(gt, classes)
         notes.append("Open Images' classes are mapped to COCO's by name.")
-    if classes.names == gt.classes.names and not renamed:
-        return gt, label, predictions.probs, tuple(notes)
+    if classes.names == gt.classes.names and not class_map:
+        return ClassAlignment(gt, label, probs, activation, tuple(notes))
 
-    target = _by_name(classes, gt, renamed, predictions.source)
+    target = _by_name(classes, gt, class_map, predictions.source)
     if dropped := np.count_nonzero(target[label] < 0):
         names = first_few(classes.names[i] for i in np.unique(label[target[label] < 0]))
         notes.append(f"Left out {dropped} detections of classes that are not annotated: {names}.")
-    probs = None if predictions.probs is None else _reorder(predictions.probs, target, gt.classes)
-    return gt, target[label], probs, tuple(notes)
+    if probs is not None:
+        probs = _reorder(probs, target, gt.classes, softmax=activation == "softmax")
+    return ClassAlignment(gt, target[label], probs, activation, tuple(notes))
+
+
+def activation_of(predictions: Predictions, classes: Classes) -> Activation | None:
+    """Tell the kind of class vector from its width. All other code reads `Metadata.activation`.
+
+    Args:
+        predictions: detections, with or without class vectors.
+        classes: the model's K classes.
+
+    Returns:
+        "softmax" for K + 1 values, "sigmoid" for K, or None if there are no class vectors.
+    """
+    if predictions.probs is None:
+        return None
+    return "softmax" if predictions.probs.shape[1] > len(classes) else "sigmoid"
+
+
+def with_classes(predictions: Predictions, classes: Classes, owner: str) -> Predictions:
+    """Name the classes of predictions, once their ids and class vectors are seen to fit them.
+
+    Args:
+        predictions: the detections.
+        classes: the model's classes.
+        owner: the name of the file that lists `classes`, for messages.
+
+    Returns:
+        The same detections, with `metadata.classes` and `metadata.activation` set.
+    """
+    class_index(predictions, classes, owner)
+    activation = activation_of(predictions, classes)
+    return predictions.with_metadata(classes=classes, activation=activation)
 
 
 def model_classes(gt: GroundTruth, predictions: Predictions) -> Classes:
-    """The model's classes: as it names them, or else what its category ids must mean."""
+    """Return the model's classes: as it names them, or else what its category ids must mean."""
     if predictions.metadata.classes is not None:
         return predictions.metadata.classes
     ids = predictions.category_id
@@ -45,7 +107,7 @@ def model_classes(gt: GroundTruth, predictions: Predictions) -> Classes:
 
 
 def class_index(predictions: Predictions, classes: Classes, owner: str) -> np.ndarray:
-    """Each detection's index in `classes`, once its id and class vector are seen to fit them."""
+    """Return each detection's (N,) index in `classes`; refuse ids or vectors that do not fit."""
     label = positions(predictions.category_id, classes.id_column)
     if (label < 0).any():
         unknown = predictions.category_id[label < 0]
@@ -68,69 +130,42 @@ def _check_class_vectors(predictions: Predictions, classes: Classes) -> None:
             f"{where} 0: cls_prob has length {probs.shape[1]}, but {count} classes need {count} "
             f"sigmoid values, or {count + 1} softmax values with background last."
         )
-    if probs.shape[1] > count:
+    if activation_of(predictions, classes) == "softmax":
         total = np.einsum("nk->n", probs)
         problem = f"cls_prob has {count + 1} values, as a softmax does, but they do not sum to 1."
         refuse_rows(abs(total - 1) > 0.05, where, problem)
 
 
 def _by_name(
-    classes: Classes, gt: GroundTruth, renamed: Mapping[str, str], source: str
+    classes: Classes, gt: GroundTruth, class_map: Mapping[str, str], source: str
 ) -> np.ndarray:
+    """Return the index in `gt.classes` of each of the model's classes, or -1."""
     index = {plain_name(name): label for label, name in enumerate(gt.classes.names)}
     if len(index) < len(gt.classes):
         raise InputError(f"{gt.source} repeats a class name, so {source} cannot be joined by name.")
-    wrong = [
-        a for a, b in renamed.items() if a not in classes.names or b and plain_name(b) not in index
-    ]
-    if wrong:
-        raise InputError(f"--class-map {wrong[0]}={renamed[wrong[0]]}: there is no such class.")
-    target = np.array(
-        [index.get(plain_name(renamed.get(name, name)), -1) for name in classes.names]
-    )
-    ours = [n for n, t in zip(classes.names, target, strict=True) if t < 0 and n not in renamed]
-    theirs = [gt.classes.names[label] for label in np.setdiff1d(gt.label, target)]
-    if ours and (theirs or (target < 0).all()):  # perhaps one class under two names
+    for model_name, gt_name in class_map.items():
+        if model_name not in classes.names or (gt_name and plain_name(gt_name) not in index):
+            raise InputError(f"`class_map` {model_name}={gt_name}: there is no such class.")
+    gt_names = [class_map.get(name, name) for name in classes.names]
+    target = np.array([index.get(plain_name(name), -1) for name in gt_names])
+
+    unjoined = [classes.names[label] for label in np.flatnonzero(target < 0)]
+    only_predicted = [name for name in unjoined if name not in class_map]
+    only_annotated = [gt.classes.names[label] for label in np.setdiff1d(gt.label, target)]
+    if only_predicted and (only_annotated or (target < 0).all()):  # perhaps one class, two names
         raise InputError(
-            f"{source} has the classes {first_few(ours)}, which {gt.source} lacks; that has "
-            f"{first_few(theirs or gt.classes.names)}. Join them with --class-map MODEL_NAME=NAME, "
-            "or leave one out with MODEL_NAME=."
+            f"{source} has the classes {first_few(only_predicted)}, which {gt.source} lacks; that "
+            f"has {first_few(only_annotated or gt.classes.names)}. Join them with `class_map` "
+            "MODEL_NAME=NAME, or leave one out with MODEL_NAME=."
         )
     return target
 
 
-def _reorder(probs: np.ndarray, target: np.ndarray, classes: Classes) -> np.ndarray:
-    """Under a softmax, classes that the ground truth lacks become background."""
-    softmax = probs.shape[1] > len(target)
+def _reorder(probs: np.ndarray, target: np.ndarray, classes: Classes, softmax: bool) -> np.ndarray:
+    """Return vectors over `classes`. Under a softmax, classes left out become background."""
     result = np.zeros((len(classes) + softmax, len(probs)), np.float32)
     combine = np.add if softmax else np.maximum
     for column, label in enumerate([*target, -1] if softmax else target):
         if softmax or label >= 0:
             combine(result[label], probs[:, column], out=result[label])
     return result.T.clip(max=1)
-
-
-def unknown_ids(
-    kind: str, unknown: np.ndarray, known: np.ndarray, predictions: Predictions, owner: str
-) -> InputError:
-    ids = list(dict.fromkeys(unknown.tolist()))
-    if (unknown.dtype == object) != (known.dtype == object):
-        cause = "The ids are numbers on one side and strings on the other; write them alike."
-    elif kind == "category":
-        cause = "The file may hold class indices instead of category ids, or be of another dataset."
-    else:
-        cause = "The predictions may be of another split or dataset."
-    return InputError(
-        f"{predictions.source} has {len(ids)} {kind} ids that are not in {owner}: "
-        f"{first_few(ids)} (it has {first_few(known.tolist(), 3)}). {cause}"
-    )
-
-
-def with_classes(predictions: Predictions, classes: Classes, owner: str) -> Predictions:
-    """Predictions that name their classes, which are `owner`'s, and their kind of class vector."""
-    probs = predictions.probs
-    class_index(predictions, classes, owner)
-    activation = None
-    if probs is not None:
-        activation = "softmax" if probs.shape[1] > len(classes) else "sigmoid"
-    return predictions.with_metadata(classes=classes, activation=activation)

@@ -1,4 +1,8 @@
-"""COCO's 80 classes."""
+"""COCO's 80 classes, and how Open Images' classes correspond to them.
+
+The correspondence lets a model that was trained on COCO be scored on Open Images, and tells which
+of those images show nothing that such a model knows.
+"""
 
 from collections.abc import Sequence
 
@@ -67,24 +71,28 @@ _RELATED_TO_COCO = {
 
 
 def plain_name(name: str) -> str:
+    """Return a class name in lower case with single spaces, the form in which names compare."""
     return " ".join(name.replace("_", " ").casefold().split())
 
 
 def _counterparts(gt: GroundTruth, classes: Classes) -> dict[int, int]:
-    """For the Open Images classes that are one of `classes`, which one."""
+    """Return the index in `classes` of each Open Images class that is one of them."""
     index = {plain_name(name): label for label, name in enumerate(gt.classes.names)}
-    found = (
+    labels = (
         index.get(_OPEN_IMAGES_NAME.get(name, name), index.get(name)) for name in classes.names
     )
-    return {label: target for target, label in enumerate(found) if label is not None}
+    return {label: target for target, label in enumerate(labels) if label is not None}
 
 
 def class_map(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> np.ndarray:
-    """For each Open Images class, the index in `classes` of its nearest mapped ancestor, or -1."""
+    """Return the (K,) index in `classes` of each class's nearest mapped ancestor, or -1."""
     direct = _counterparts(gt, classes)
     direct |= {i: -1 for i, name in enumerate(gt.classes.names) if plain_name(name) in _NOT_IN_COCO}
     lines = lineages(gt.parents, len(gt.classes))
-    return np.array([next((direct[a] for a in line if a in direct), -1) for line in lines], int)
+    return np.array(
+        [next((direct[ancestor] for ancestor in line if ancestor in direct), -1) for line in lines],
+        int,
+    )
 
 
 def may_show_coco_class(gt: GroundTruth, parts: Sequence[tuple[str, str]]) -> np.ndarray:
@@ -110,14 +118,16 @@ def may_show_coco_class(gt: GroundTruth, parts: Sequence[tuple[str, str]]) -> np
 
 
 def in_coco_classes(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> GroundTruth:
-    """Open Images' ground truth with only the objects and labels that COCO has a class for."""
+    """Return Open Images' ground truth in COCO's classes, without what has no such class."""
     assert gt.verified is not None
     target, direct = class_map(gt, classes), _counterparts(gt, classes)
     present = gt.verified[gt.verified.present & (target[gt.verified.label] >= 0)]
     # "No man" does not mean "no person", so only the mapped class itself can be absent.
     image, label = np.divmod(expanded_labels(gt)[1], len(gt.classes))
-    own = np.isin(label, list(direct))
-    absent = VerifiedLabels(image[own], label[own], np.zeros(own.sum(), dtype=bool))
+    is_mapped = np.isin(label, list(direct))
+    absent = VerifiedLabels(
+        image[is_mapped], label[is_mapped], np.zeros(is_mapped.sum(), dtype=bool)
+    )
     verified = VerifiedLabels.concatenate([present, absent])
 
     objects = gt[target[gt.label] >= 0]

@@ -18,7 +18,11 @@ class Columns:
     """
 
     def _columns(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray | dict)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray | dict)
+        }
 
     def __len__(self) -> int:
         return len(next(iter(self._columns().values())))
@@ -29,24 +33,31 @@ class Columns:
         return self.replace(**_map(self._columns(), lambda column: column[rows]))
 
     def allocate(self, rows: int) -> Self:
-        """A table with these columns and `rows` rows, for `assign` to fill."""
-        empty = _map(self._columns(), lambda c: np.empty((rows, *c.shape[1:]), c.dtype))
+        """Return a table with these columns and `rows` rows, for `assign` to fill."""
+        empty = _map(
+            self._columns(), lambda column: np.empty((rows, *column.shape[1:]), column.dtype)
+        )
         return self.replace(**empty)
 
     def assign(self, rows: slice, part: Self) -> None:
+        """Copy `part` into these rows, in place."""
         _assign(self._columns(), rows, part._columns())
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The other arrays are shared."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """The rows of all parts, described as the first part is."""
+        """Return the rows of all parts, with the other fields of the first."""
         return parts[0].replace(**_join([part._columns() for part in parts]))
 
 
 def _map(columns: dict[str, Any], change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-    return {k: _map(v, change) if isinstance(v, dict) else change(v) for k, v in columns.items()}
+    return {
+        name: _map(column, change) if isinstance(column, dict) else change(column)
+        for name, column in columns.items()
+    }
 
 
 def _assign(columns: dict[str, Any], rows: slice, values: dict[str, Any]) -> None:
@@ -59,13 +70,13 @@ def _assign(columns: dict[str, Any], rows: slice, values: dict[str, Any]) -> Non
 
 def _join(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
-        key: (_join if isinstance(first, dict) else np.concatenate)([p[key] for p in parts])
+        key: (_join if isinstance(first, dict) else np.concatenate)([part[key] for part in parts])
         for key, first in parts[0].items()
     }
 
 
 def id_array(ids: Sequence[Any], where: str = "ids") -> np.ndarray:
-    """Whole numbers as int64, or strings as an object array."""
+    """Return whole numbers as int64, or strings as an object array; refuse a mix of them."""
     kinds = set(map(type, ids))
     if kinds == {str}:
         return np.array(ids, dtype=object)
@@ -79,31 +90,31 @@ def id_array(ids: Sequence[Any], where: str = "ids") -> np.ndarray:
 
 
 def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Where each value stands in `keys`, or -1."""
+    """Return the (N,) index in `keys` of each of N values, or -1 where it is absent."""
     if not len(keys):
         return np.full(len(values), -1)
     if values.dtype == object or keys.dtype == object:
         lookup = {key: index for index, key in enumerate(keys.tolist())}
         return np.array([lookup.get(value, -1) for value in values.tolist()], dtype=np.int64)
     order = np.argsort(keys)
-    found = order[np.searchsorted(keys[order], values).clip(max=len(keys) - 1)]
-    return np.where(keys[found] == values, found, -1)
+    nearest = order[np.searchsorted(keys[order], values).clip(max=len(keys) - 1)]
+    return np.where(keys[nearest] == values, nearest, -1)
 
 
 def rows_by_group(index: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each value in range(count), the rows of `index` that hold it, in order."""
+    """Return, for each value in range(count), the rows of `index` that hold it, in order."""
     order = np.argsort(index, kind="stable")
     return np.split(order, np.searchsorted(index[order], np.arange(1, count)))[:count]
 
 
 def concatenated_ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """All of range(start[i], start[i] + count[i]), end to end: each value's i, and the values."""
+    """Lay every range(start[i], start[i] + count[i]) end to end; return each i and each value."""
     owner = np.repeat(np.arange(len(count)), count)
     return owner, np.arange(len(owner)) + np.repeat(start - (np.cumsum(count) - count), count)
 
 
 def dense_codes(values: np.ndarray) -> np.ndarray:
-    """A number from 0 for each distinct value."""
+    """Return (N,) numbers from 0 that are equal where the N values are equal."""
     if values.dtype == object:
         return positions(values, np.array(list(dict.fromkeys(values.tolist())), dtype=object))
     return np.unique(values, return_inverse=True)[1]

@@ -22,6 +22,7 @@ class Classes:
 
     @property
     def id_column(self) -> np.ndarray:
+        """The (K,) ids as an array, like `Predictions.category_id`."""
         return id_array(self.ids)
 
 
@@ -48,10 +49,12 @@ class Images(Columns):
         width: Sequence[float] | None = None,
         height: Sequence[float] | None = None,
     ) -> Self:
+        """Make the table from lists. Sizes are in pixels, and are unknown if left out."""
         sizes = (np.array(size or [0] * len(id), dtype=np.int64) for size in (width, height))
         return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), *sizes)
 
     def to_lists(self) -> dict[str, list]:
+        """Return the arguments of `of`, as a prediction file stores them."""
         return {
             name: getattr(self, name).tolist() for name in ("id", "file_name", "width", "height")
         }
@@ -98,10 +101,14 @@ class GroundTruth(Columns):
         box: (M, 4) corners in pixels; in fractions of the image while `relative` is set.
         area: (M,) in square pixels, for COCO's size ranges.
         crowd: (M,) True for a crowd, a group-of box or a VOC "difficult" object.
+        images, classes: all that the dataset lists, with or without objects.
         mask: (M,) COCO segmentations, if they were asked for.
-        verified: Open Images' labels. Where given, only these and the boxed classes are scored.
+        verified: image-level labels, such as Open Images has; see `DatasetRules`.
         parents: each class's direct superclasses.
+        relative: whether boxes and areas are still fractions of the image; see `with_sizes`.
+        source: the file's name, for messages.
         files: all that was read, where that is more than `source`.
+        rules: how the dataset is meant to be scored.
     """
 
     image: np.ndarray
@@ -120,7 +127,7 @@ class GroundTruth(Columns):
     rules: DatasetRules = DatasetRules()
 
     def on_images(self, keep: np.ndarray) -> Self:
-        """Only the images where the mask `keep` is true."""
+        """Return only the images where the mask `keep` is true, with their objects."""
         renumber = np.cumsum(keep) - 1
         objects, verified = self[keep[self.image]], self.verified
         if verified is not None:

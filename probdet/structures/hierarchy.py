@@ -11,16 +11,18 @@ _SAMPLE = 1000  # images that tell whether a whole file is expanded
 
 
 def lineages(parents: Sequence[Sequence[int]], count: int) -> list[list[int]]:
-    """For each class, itself and then its ancestors, nearest first."""
-    result = [[label] for label in range(count)]
-    for line in result if parents else ():
+    """Return, for each of `count` classes, itself and then its ancestors, nearest first."""
+    lines = [[label] for label in range(count)]
+    if not parents:
+        return lines
+    for line in lines:
         for label in line:  # grows as it is walked
             line.extend(parent for parent in parents[label] if parent not in line)
-    return result
+    return lines
 
 
 def descendants(lines: list[list[int]]) -> list[list[int]]:
-    """For each class, itself and all below it."""
+    """Return, for each class of these `lineages`, itself and all below it."""
     result: list[list[int]] = [[] for _ in lines]
     for label, line in enumerate(lines):
         for ancestor in line:
@@ -29,15 +31,15 @@ def descendants(lines: list[list[int]]) -> list[list[int]]:
 
 
 def expand(label: np.ndarray, targets: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Copy each row to each of its label's targets: the source rows and their new labels."""
-    sizes = np.array([len(found) for found in targets], dtype=np.int64)
-    flat = np.array([target for found in targets for target in found], dtype=np.int64)
+    """Copy each row to each of its label's targets; return the source rows and new labels."""
+    sizes = np.array([len(labels) for labels in targets], dtype=np.int64)
+    flat = np.array([target for labels in targets for target in labels], dtype=np.int64)
     rows, index = concatenated_ranges((np.cumsum(sizes) - sizes)[label], sizes[label])
     return rows, flat[index]
 
 
 def with_ancestors(gt: GroundTruth) -> GroundTruth:
-    """Each box once for its class and once for each ancestor."""
+    """Return ground truth that has each box once for its class and once for each ancestor."""
     if not gt.parents:
         return gt
     rows, label = expand(gt.label, lineages(gt.parents, len(gt.classes)))
@@ -77,7 +79,7 @@ def _without_copies(gt: GroundTruth) -> GroundTruth:
 
 
 def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
-    """Keys `image * K + class`: of the classes known to be present, and of those known absent."""
+    """Return keys `image * K + class` of the classes known present, and of those known absent."""
     assert gt.verified is not None
     lines = lineages(gt.parents, len(gt.classes))
     present, absent = gt.verified[gt.verified.present], gt.verified[~gt.verified.present]
@@ -93,7 +95,7 @@ def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.ndarray:
-    """Whether each class is known to be present in, or absent from, its image."""
+    """Tell, for N pairs of an image and a class, whether it is known to be present or absent."""
     if not gt.rules.verified_classes_only:
         return np.ones(len(image), dtype=bool)
     return positions(image * len(gt.classes) + label, np.concatenate(expanded_labels(gt))) >= 0

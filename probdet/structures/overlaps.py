@@ -17,13 +17,19 @@ _FAR = 1e6  # pixels; farther edges are looked up as if they were here
 def nearby_pairs(
     boxes: np.ndarray, group: np.ndarray, others: np.ndarray, other_group: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Blocks of index pairs that include every overlapping pair within a group, such as an image.
+    """Find the pairs of boxes that may overlap within a group, such as an image.
 
-    The first index ascends, and all of its pairs are in one block.
+    Args:
+        boxes, others: (N, 4) and (M, 4) corners in pixels.
+        group, other_group: (N,) and (M,) whole numbers. Only boxes of one group are paired.
+
+    Yields:
+        Blocks of indices into `boxes` and into `others`, which include every overlapping pair. The
+        first index ascends, and all of its pairs are in one block.
     """
 
     def line(x: np.ndarray, of: np.ndarray) -> np.ndarray:
-        """The groups' x axes, laid end to end."""
+        """Return positions on the groups' x axes, laid end to end."""
         return of * (4 * _FAR) + x.clip(-_FAR, _FAR)
 
     left = line(others[:, 0], other_group)
@@ -48,12 +54,16 @@ def overlapping(
     least: float = 0.0,
     measure: Measure = iou,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The index pairs whose `measure` is above `least`, and its values."""
-    found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    """Find the pairs whose `measure` is above `least`; see `nearby_pairs` for the arguments.
+
+    Returns:
+        For P pairs, their (P,) indices into `boxes` and into `others`, and their (P,) overlaps.
+    """
+    blocks = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for i, j in nearby_pairs(boxes, group, others, other_group):
         value = measure(boxes[i], others[j])
-        found.append((i[value > least], j[value > least], value[value > least]))
-    i, j, value = map(np.concatenate, zip(*found, strict=True))
+        blocks.append((i[value > least], j[value > least], value[value > least]))
+    i, j, value = map(np.concatenate, zip(*blocks, strict=True))
     return i, j, value
 
 
@@ -64,7 +74,11 @@ def best_overlaps(
     other_group: np.ndarray,
     measure: Measure = iou,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each box, the earliest other box of greatest overlap (or -1), and that overlap."""
+    """Find what each box overlaps most; see `nearby_pairs` for the arguments.
+
+    Returns:
+        The (N,) index into `others`, the earliest in a tie and -1 for none, and the (N,) overlap.
+    """
     best, overlap = np.full(len(boxes), -1), np.zeros(len(boxes))
     for i, j in nearby_pairs(boxes, group, others, other_group):
         value = measure(boxes[i], others[j])
@@ -75,6 +89,6 @@ def best_overlaps(
 
 
 def first_of_each(key: np.ndarray, *ranking: np.ndarray) -> np.ndarray:
-    """For each value of `key`, the row that is least by `ranking`, and then the earliest."""
+    """Return, for each value of `key`, the row that is least by `ranking`, then the earliest."""
     order = np.lexsort((*reversed(ranking), key))
     return order[np.diff(key[order], prepend=-2) != 0]

@@ -50,7 +50,7 @@ class Metadata:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """The metadata of one model's predictions on several sets of images, taken together."""
+        """Return the metadata of one model's predictions on several sets of images together."""
         tables: dict[str, Any] = {}
         for name in ("images", "trained_on"):
             present = [table for part in parts if (table := getattr(part, name)) is not None]
@@ -58,7 +58,11 @@ class Metadata:
         return replace(parts[0], **tables)
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {k: v.to_lists() if isinstance(v, Images) else v for k, v in vars(self).items()}
+        """Return plain values for a file, under the lowest format version that holds them."""
+        fields = {
+            name: value.to_lists() if isinstance(value, Images) else value
+            for name, value in vars(self).items()
+        }
         if self.trained_on is None:
             del fields["trained_on"]
         if self.family == "gaussian":
@@ -70,12 +74,15 @@ class Metadata:
 
     @classmethod
     def from_dict(cls, stored: Any, source: str) -> Self:
+        """Rebuild what `to_dict` gave. `source` names the file in messages."""
         version = stored.get("version") if isinstance(stored, dict) else None
         if version != 1:
             check_version(version, FORMAT_VERSION, source)
         try:
-            tables = {k: Images.of(**stored[k]) for k in _IMAGE_TABLES if stored.get(k)}
-            rest = msgspec.convert({k: v for k, v in stored.items() if k not in tables}, cls)
+            tables = {name: Images.of(**stored[name]) for name in _IMAGE_TABLES if stored.get(name)}
+            rest = msgspec.convert(
+                {name: value for name, value in stored.items() if name not in tables}, cls
+            )
         except (TypeError, ValueError) as error:
             raise InputError(f"{source} has damaged metadata ({error}); write it again.") from None
         if rest.family not in FAMILIES:
@@ -97,6 +104,14 @@ class Predictions(Columns):
         covariance: (N, 4, 4) over the corners, in square pixels.
         probs: (N, K) or (N, K + 1) float32; see `Metadata.activation`.
         extras: further columns. Those named `..._covar` are covariances over the corners.
+        metadata: what holds for all of the detections.
+        source: the file's name, for messages.
+
+    Example:
+        >>> ids, boxes = np.array([1, 1]), np.array([[0.0, 0, 10, 10], [5, 5, 30, 40]])
+        >>> predictions = Predictions(ids, ids, np.array([0.9, 0.2]), boxes)
+        >>> len(predictions[predictions.score > 0.5])
+        1
     """
 
     image_id: np.ndarray
@@ -154,9 +169,11 @@ class Predictions(Columns):
         return np.array(classes.names, object)[positions(self.category_id, classes.id_column)]
 
     def with_extras(self, **columns: np.ndarray) -> Self:
+        """Return the same detections with these (N, ...) columns added to `extras`."""
         return self.replace(extras=self.extras | columns)
 
     def with_metadata(self, **changes: Any) -> Self:
+        """Return the same detections with some fields of `metadata` changed."""
         return self.replace(metadata=replace(self.metadata, **changes))
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from probdet.distributions import FAMILIES
 from probdet.distributions.gaussian import cholesky
-from probdet.errors import InputError
+from probdet.errors import InputError, first_few
 from probdet.structures.predictions import Predictions
 
 _ROUNDING = 1e-4  # relative to a covariance's trace; covers files written with five digits
@@ -12,13 +12,21 @@ _BLOCK = 8192  # rows whose intermediate arrays stay in the processor's cache
 
 
 def refuse_rows(bad: np.ndarray, where: str, problem: str, first: int = 0) -> None:
-    """Raise for the first true row of `bad`, which counts from record `first`."""
+    """Raise `InputError` for the first row that has a true value, if any does.
+
+    Args:
+        bad: (N, ...) booleans.
+        where: the message's start, up to the record's number, such as "results.json, record".
+        problem: what is wrong, and how to mend it.
+        first: the number in the file of row 0.
+    """
     if bad.any():
         row = np.argmax(bad.reshape(len(bad), -1).any(1))
         raise InputError(f"{where} {first + row}: {problem}")
 
 
 def check_boxes(boxes: np.ndarray, where: str, first: int = 0) -> None:
+    """Refuse (N, 4) corners that are not finite or have a negative size; see `refuse_rows`."""
     refuse_rows(~np.isfinite(boxes), where, "bbox holds NaN or infinity; remove the record.", first)
     negative = (boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1])
     refuse_rows(
@@ -27,6 +35,7 @@ def check_boxes(boxes: np.ndarray, where: str, first: int = 0) -> None:
 
 
 def check_predictions(predictions: Predictions, first: int = 0) -> None:
+    """Refuse detections that no model can have given. Row 0 is the file's record `first`."""
     where = f"{predictions.source}, record"
     for start in range(0, len(predictions), _BLOCK):
         block, row = predictions[start : start + _BLOCK], first + start
@@ -56,7 +65,10 @@ def _check_covariances(covariance: np.ndarray, where: str, first: int) -> None:
 
 def _check_distribution(predictions: Predictions, where: str, first: int) -> None:
     family = predictions.metadata.family
-    if missing := set(FAMILIES[family].COLUMNS.values()) - set(predictions.extras):
+    missing = set(FAMILIES[family].COLUMNS.values()) - set(predictions.extras)
+    if family != "gaussian" and predictions.covariance is None:
+        missing.add("bbox_covar")
+    if missing:
         raise InputError(
             f"{predictions.source} lacks the column {min(missing)} of its {family} distribution; "
             "apply the calibration to the raw predictions again."
@@ -64,3 +76,20 @@ def _check_distribution(predictions: Predictions, where: str, first: int) -> Non
     if (distribution := predictions.distribution) is not None:
         problem = f"its {family} columns describe no distribution; apply the calibration again."
         refuse_rows(distribution.invalid_rows(), where, problem, first)
+
+
+def unknown_ids(
+    kind: str, unknown: np.ndarray, known: np.ndarray, predictions: Predictions, owner: str
+) -> InputError:
+    """Return the error for "image" or "category" ids that the file `owner` does not have."""
+    ids = list(dict.fromkeys(unknown.tolist()))
+    if (unknown.dtype == object) != (known.dtype == object):
+        cause = "The ids are numbers on one side and strings on the other; write them alike."
+    elif kind == "category":
+        cause = "The file may hold class indices instead of category ids, or be of another dataset."
+    else:
+        cause = "The predictions may be of another split or dataset."
+    return InputError(
+        f"{predictions.source} has {len(ids)} {kind} ids that are not in {owner}: "
+        f"{first_few(ids)} (it has {first_few(known.tolist(), 3)}). {cause}"
+    )

@@ -9,6 +9,7 @@ import pytest
 
 import probdet
 from probdet.data.formats import coco_results, json_file, parquet
+from probdet.data.images import image_size, read_image
 from probdet.errors import InputError
 
 DETECTION = {"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}
@@ -91,6 +92,14 @@ def test_too_many_lines_above_a_header(lines, write):
 def test_a_row_that_is_too_long(write):
     with pytest.raises(InputError, match="limit of 4 MB"):
         probdet.read_ground_truth(write("bbox.csv", f"{BOXES}{'b' * (9 << 20)},cat,0,1,0,1\n"))
+
+
+@pytest.mark.parametrize("read", [read_image, image_size])
+def test_an_image_that_is_too_large(read, write):
+    header_only = write("huge.pgm", b"P5 17900 10000 255 ")
+    message = r"huge\.pgm has more than the limit of 179 million pixels; scale it down or cut it"
+    with pytest.raises(InputError, match=message):
+        read(header_only)
 
 
 @pytest.mark.parametrize("labels_per_field", [[20], [10, 10]])

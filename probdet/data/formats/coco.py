@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from probdet.data.formats.json_file import read_json
-from probdet.data.formats.records import holds_predictions
 from probdet.errors import InputError, first_few
-from probdet.files import PathLike, atomic_path
+from probdet.file_kinds import GROUND_TRUTH
+from probdet.files import PathLike, atomic_path, first_text
 from probdet.structures import Classes, GroundTruth, Images
 from probdet.structures.boxes import from_xywh, to_xywh
 from probdet.structures.columns import Id, id_array, positions
@@ -70,26 +70,39 @@ class _File(msgspec.Struct, Generic[A]):
     annotations: list[A] = []
 
 
-def read(path: Path, masks: bool = False) -> GroundTruth:
-    if holds_predictions(path):
-        raise InputError(
-            f"{path} holds detections, not ground truth. The files may be in the wrong order: the "
-            "ground truth comes first."
-        )
+def recognise(path: Path) -> str | None:
+    """Take any JSON object for COCO's annotations."""
+    return GROUND_TRUTH if first_text(path).startswith("{") else None
+
+
+def read_ground_truth(path: Path, masks: bool = False) -> GroundTruth:
+    """Read an annotation file, and with `masks` its segmentations too."""
     kind: Any = _File[_MaskAnnotation] if masks else _File[_Annotation]
     file = read_json(path, kind, "a COCO annotation file")
     images, classes = _images(file.images, path), _classes(file.categories, path)
-    objects = file.annotations
-    xywh = np.array([a.bbox for a in objects]).reshape(-1, 4)
-    box, area = from_xywh(xywh), np.array([a.area for a in objects], dtype=float)
+    annotations = file.annotations
+    xywh = np.array([annotation.bbox for annotation in annotations]).reshape(-1, 4)
+    box, area = (
+        from_xywh(xywh),
+        np.array([annotation.area for annotation in annotations], dtype=float),
+    )
     check_boxes(box, f"{path}, annotation")
     return GroundTruth(
-        image=_look_up([a.image_id for a in objects], images.id, "image_id", path),
-        label=_look_up([a.category_id for a in objects], classes.id_column, "category_id", path),
+        image=_look_up(
+            [annotation.image_id for annotation in annotations], images.id, "image_id", path
+        ),
+        label=_look_up(
+            [annotation.category_id for annotation in annotations],
+            classes.id_column,
+            "category_id",
+            path,
+        ),
         box=box,
         area=np.where(np.isnan(area), xywh[:, 2] * xywh[:, 3], area),
-        crowd=np.array([bool(a.iscrowd) for a in objects], dtype=bool),
-        mask=np.fromiter((a.segmentation for a in objects), object) if masks else None,
+        crowd=np.array([bool(annotation.iscrowd) for annotation in annotations], dtype=bool),
+        mask=np.fromiter((annotation.segmentation for annotation in annotations), object)
+        if masks
+        else None,
         images=images,
         classes=classes,
         source=str(path),
@@ -112,7 +125,9 @@ def _sequences(records: list[_Image]) -> np.ndarray | None:
     for key in _SEQUENCE_KEYS:
         values = list(map(attrgetter(key), records))
         if any(value not in _NO_SEQUENCE for value in values):
-            return np.fromiter((None if v in _NO_SEQUENCE else v for v in values), object)
+            return np.fromiter(
+                (None if value in _NO_SEQUENCE else value for value in values), object
+            )
     return None
 
 
@@ -127,8 +142,8 @@ def _classes(records: list[_Category], path: Path) -> Classes:
     # Class vectors follow this order, so "10" must come after "9".
     numeric = all(str(category.id).isdecimal() for category in records)
     ordered = sorted(records, key=lambda category: int(category.id) if numeric else category.id)
-    names = (str(c.id if c.name is None else c.name) for c in ordered)
-    return Classes(tuple(c.id for c in ordered), tuple(names))
+    names = (str(category.id if category.name is None else category.name) for category in ordered)
+    return Classes(tuple(category.id for category in ordered), tuple(names))
 
 
 def _check_ids(ids: list[Id], where: str) -> None:
@@ -138,16 +153,16 @@ def _check_ids(ids: list[Id], where: str) -> None:
 
 
 def _look_up(ids: list[Id], known: np.ndarray, key: str, path: Path) -> np.ndarray:
-    found = positions(id_array(ids, f"{path}: {key}s"), known)
-    if (found < 0).any():
-        unknown, listed = ids[np.argmax(found < 0)], first_few(known.tolist(), 3)
+    rows = positions(id_array(ids, f"{path}: {key}s"), known)
+    if (rows < 0).any():
+        unknown, listed = ids[np.argmax(rows < 0)], first_few(known.tolist(), 3)
         problem = f"{key} {unknown!r} is not among the file's own ids ({listed}); list or fix it."
-        refuse_rows(found < 0, f"{path}, annotation", problem)
-    return found
+        refuse_rows(rows < 0, f"{path}, annotation", problem)
+    return rows
 
 
 def write(gt: GroundTruth, path: PathLike, **extra_columns: np.ndarray) -> None:
-    """Write `gt`, with further fields for each annotation."""
+    """Write `gt` as a COCO file. Each of `extra_columns`, (M, ...), adds a field to each object."""
     annotations = {
         "id": np.arange(1, len(gt) + 1),
         "image_id": gt.images.id[gt.image],

@@ -15,6 +15,7 @@ import simdjson
 
 from probdet.data.formats.json_file import MAX_RECORD_BYTES, read_batches
 from probdet.data.formats.records import (
+    ID_COLUMNS,
     METADATA_KEY,
     REQUIRED,
     Records,
@@ -23,6 +24,8 @@ from probdet.data.formats.records import (
     to_records,
 )
 from probdet.errors import InputError
+from probdet.file_kinds import PREDICTIONS
+from probdet.files import first_text
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import id_array
 from probdet.threads import map_ahead
@@ -33,7 +36,13 @@ Layout = dict[str, tuple[tuple[int, ...], str]]
 _OPTIONAL = ("cls_prob", "bbox_covar")
 
 
-def read(path: Path) -> Predictions:
+def recognise(path: Path) -> str | None:
+    """Take any JSON list for detections."""
+    return PREDICTIONS if first_text(path).startswith("[") else None
+
+
+def read_predictions(path: Path) -> Predictions:
+    """Read and check a result list, a few megabytes at a time."""
     parts = list(_read_parts(path))
     if len({(part.image_id.dtype, part.category_id.dtype) for part in parts}) > 1:
         raise InputError(f"{path}: ids must be all whole numbers or all strings.")
@@ -54,7 +63,7 @@ def _plain(item: Any) -> Any:
 
 
 def _describe(record: Any, path: Path) -> tuple[Metadata, Layout]:
-    """The first record decides which columns the file has."""
+    """Return the metadata and the columns of a file, which its first record decides."""
     if not isinstance(record, dict):
         raise InputError(f"{path}, record 0: expected an object with {', '.join(REQUIRED)}.")
     layout: Layout = {"bbox": ((4,), "float64"), "score": ((), "float64")}
@@ -82,7 +91,9 @@ def _columns(items: list[Any], layout: Layout, path: Path, first: int) -> Record
 
 
 def _convert(items: list[Any], layout: Layout, path: Path) -> Records:
-    columns = {key: id_array([i[key] for i in items], f"{path}: {key}s") for key in REQUIRED[:2]}
+    columns = {
+        key: id_array([item[key] for item in items], f"{path}: {key}s") for key in ID_COLUMNS
+    }
     for key, (shape, dtype) in layout.items():
         if not shape:
             columns[key] = np.array([item[key] for item in items], dtype)
@@ -107,10 +118,10 @@ def _doubles(value: Any) -> memoryview:
 
 
 def _problem(record: Any, layout: Layout) -> str:
-    """What is wrong with one record, or nothing."""
+    """Return what is wrong with one record, or an empty string."""
     if not isinstance(record, dict):
         return f"expected an object with {', '.join(REQUIRED)}."
-    if missing := [key for key in (*REQUIRED[:2], *layout) if record.get(key) is None]:
+    if missing := [key for key in (*ID_COLUMNS, *layout) if record.get(key) is None]:
         return f"{missing[0]} is missing; every record needs it."
     if extra := [key for key in _OPTIONAL if record.get(key) and key not in layout]:
         return f"it has {extra[0]}, but record 0 has no such list; give it for all or for none."
@@ -120,13 +131,14 @@ def _problem(record: Any, layout: Layout) -> str:
         except (TypeError, ValueError):
             size = -1
         if size != math.prod(shape):
-            found = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"
+            actual = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"
             wanted = f"hold {math.prod(shape)} numbers" if shape else "be a number"
-            return f"{key} must {wanted}, but {found}."
+            return f"{key} must {wanted}, but {actual}."
     return ""
 
 
-def write(parts: Iterable[Predictions], path: Path) -> None:
+def write_predictions(parts: Iterable[Predictions], path: Path) -> None:
+    """Write one record on each line. The first part that has a detection gives the metadata."""
     with path.open("wb") as file:
         file.write(b"[")
         file.writelines(map_ahead(_encode, enumerate(filter(len, parts)), workers=1))
@@ -134,15 +146,18 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
 
 
 def _encode(numbered: tuple[int, Predictions]) -> bytes:
-    """One part's records, each on a line of its own."""
+    """Return one part's records, each on a line of its own."""
     number, part = numbered
     columns = to_records(part)
     rows = zip(*map(_json_values, columns.values()), strict=True)
     records = [dict(zip(columns, row, strict=True)) for row in rows]
     if number == 0:
-        extras = {name: (v.shape[1:], v.dtype.name) for name, v in part.extras.items()}
+        extras = {
+            name: (column.shape[1:], column.dtype.name) for name, column in part.extras.items()
+        }
         records[0][METADATA_KEY] = {**part.metadata.to_dict(), "extras": extras}
-    # orjson reads the arrays directly, and gives float32 only the digits that it has.
+    # orjson reads the arrays directly, and gives float32 only the digits that it has. With 80
+    # classes, msgspec takes twice as long and writes half as much again.
     lines = [orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) for record in records]
     if len(lines[0]) > MAX_RECORD_BYTES:
         raise InputError(

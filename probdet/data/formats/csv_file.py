@@ -31,27 +31,30 @@ class Rows:
         self._path, self._numbers = path, first + filled
 
     def _column(self, name: str) -> pa.Array:
-        """An optional column that the file lacks is blank."""
+        """Return a column, which is blank if it is optional and the file lacks it."""
         return self._columns.get(_key(name), pa.repeat("", len(self._numbers)))
 
     def refuse(self, bad: np.ndarray, name: str, problem: str) -> None:
+        """Raise `InputError` for the first row where `bad` is true, quoting its cell `name`."""
         if bad.any():
             row = int(bad.argmax())
             value = self._columns[_key(name)][row].as_py()
             where = f"{self._path}, data row {self._numbers[row]}"
             raise InputError(f"{where}: {name} is {value!r}; {problem}")
 
-    def codes(self, name: str, seen: dict[str, int], blank: bool = False) -> np.ndarray:
-        """Each value's number in `seen`, which grows by the new ones."""
+    def codes(self, name: str, numbering: dict[str, int], blank: bool = False) -> np.ndarray:
+        """Return each cell's (N,) number in `numbering`, which grows by the new values."""
         encoded = self._column(name).dictionary_encode()
         values = encoded.dictionary.to_pylist()
-        codes = np.array([seen.setdefault(v, len(seen)) for v in values], np.int32)
+        codes = np.array(
+            [numbering.setdefault(value, len(numbering)) for value in values], np.int32
+        )
         result = codes[encoded.indices.to_numpy()]
-        self.refuse((result == seen.get("", -1)) & (not blank), name, "fill it in.")
+        self.refuse((result == numbering.get("", -1)) & (not blank), name, "fill it in.")
         return result
 
     def numbers(self, name: str, blank: bool = False) -> np.ndarray:
-        """With `blank`, empty cells are allowed and give NaN."""
+        """Return a column as (N,) floats. With `blank`, empty cells are allowed and give NaN."""
         column = self._column(name)
         try:
             values = column.cast(pa.float64()).to_numpy()
@@ -75,7 +78,16 @@ def _key(name: str) -> str:
 
 
 def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Rows]:
-    """Stream the named columns of a CSV file."""
+    """Read some columns of a CSV file, a few megabytes at a time.
+
+    Args:
+        path: the file, which may have title lines above its header.
+        required: the columns by which the header is known. Case and punctuation do not count.
+        optional: further columns to read if the file has them.
+
+    Yields:
+        Blocks of rows, without the blank ones.
+    """
     encoding = text_encoding(path)
     skip, delimiter, names = _header(path, encoding, required)
     wanted = [key for key in map(_key, (*required, *optional)) if key in names]
@@ -105,16 +117,25 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str] = ())
             ) from None
 
 
+def guess_delimiter(lines: Sequence[str]) -> str:
+    """Return the delimiter that is on the most lines, and of those the most frequent."""
+
+    def frequency(mark: str) -> tuple[int, int]:
+        return sum(mark in line for line in lines), sum(line.count(mark) for line in lines)
+
+    return max(",;\t|", key=frequency)
+
+
 def _skip_if_blank(row: csv.InvalidRow) -> str:
     return "error" if row.text.strip(" \t,;\x1a") else "skip"
 
 
 def _header(path: Path, encoding: str, required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The lines to skip, the delimiter, and the column keys."""
-    found: list[str] = []
+    """Return the number of lines to skip, the delimiter, and the column keys."""
+    most_present: list[str] = []
     with path.open(encoding=encoding, errors="replace") as file:
         for number, line in enumerate(islice(file, _SEARCHED_LINES), 1):
-            delimiter = max(",;\t|", key=line.count)
+            delimiter = guess_delimiter([line])
             names = [_key(name) for name in line.split(delimiter)]
             present = [name for name in required if _key(name) in names]
             if len(present) == len(required):
@@ -124,9 +145,9 @@ def _header(path: Path, encoding: str, required: Sequence[str]) -> tuple[int, st
                         f"{_MAX_TITLE_LINES}. Remove them."
                     )
                 return number, delimiter, names
-            found = max(found, present, key=len)
-    missing = ", ".join(name for name in required if name not in found)
-    place = "" if found else f" The limit is {_MAX_TITLE_LINES} lines above the header."
+            most_present = max(most_present, present, key=len)
+    missing = ", ".join(name for name in required if name not in most_present)
+    place = "" if most_present else f" The limit is {_MAX_TITLE_LINES} lines above the header."
     raise InputError(
         f"{path} lacks the columns {missing}; its header needs {', '.join(required)}.{place}"
     )

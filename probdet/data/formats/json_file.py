@@ -1,4 +1,10 @@
-"""A whole JSON file, checked against a type."""
+"""Reading JSON: a whole file against a type, or a long list in batches.
+
+Each parser has its job. msgspec builds only the fields that a type names, which reads COCO's
+annotations 4 times as fast as orjson. simdjson hands arrays to NumPy with no Python object for each
+number, which reads class vectors 5 times as fast as msgspec. The standard library takes over where
+those refuse: it accepts the NaN that Python programs write, and says where a file goes wrong.
+"""
 
 import codecs
 import json
@@ -18,10 +24,24 @@ T = TypeVar("T")
 
 TOO_DEEP = "it is nested more deeply than the limit of about 1,000 levels. Remove that field"
 TOO_MANY_DIGITS = "a whole number has more than the limit of 4,300 digits. Write it as a string"
+BLOCK_BYTES = 2 << 20
+MAX_RECORD_BYTES = 256 << 20
+
+_SEPARATOR = re.compile(r"\s*,?\s*")
+_UNFINISHED = "a record does not end"
 
 
 def read_json(path: Path, kind: type[T], expected: str) -> T:
-    """`expected` says in words what the file should be, for the error message."""
+    """Read a whole JSON file.
+
+    Args:
+        path: the file.
+        kind: the type that its contents must have, such as a `msgspec.Struct`.
+        expected: what the file should be, in words, for the error message.
+
+    Returns:
+        The contents as an instance of `kind`.
+    """
     raw = path.read_bytes()
     try:
         try:
@@ -49,15 +69,8 @@ def _parse(raw: bytes, path: Path) -> Any:
         raise InputError(f"{path}: {TOO_MANY_DIGITS}.") from None
 
 
-BLOCK_BYTES = 2 << 20
-MAX_RECORD_BYTES = 256 << 20
-
-_SEPARATOR = re.compile(r"\s*,?\s*")
-_UNFINISHED = "a record does not end"
-
-
 def read_batches(path: Path) -> Iterator[list[Any]]:
-    """The items in batches. Each batch is emptied when the next is asked for."""
+    """Yield a JSON list's items in batches. Each batch is emptied when the next is asked for."""
     parser, count, problem = simdjson.Parser(), 0, ""
     size = path.stat().st_size
     with path.open("rb") as raw, progress(None, "Reading", total=size, unit_scale=True) as bar:
@@ -104,7 +117,7 @@ def _after_bracket(start: bytes, path: Path) -> bytes:
 
 
 def _parse_quickly(parser: simdjson.Parser, rest: bytes, block: bytes) -> tuple[list[Any], bytes]:
-    """All up to the last brace. If that does not end an item, the result is not valid JSON."""
+    """Parse up to the last brace, and return the rest too. It raises unless that ends an item."""
     end = block.rindex(b"}") + 1
     text = b"".join([b"[", rest.lstrip().removeprefix(b","), memoryview(block)[:end], b"]"])
     items: Any = parser.parse(text)
@@ -112,7 +125,7 @@ def _parse_quickly(parser: simdjson.Parser, rest: bytes, block: bytes) -> tuple[
 
 
 def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
-    """The leading whole items, the rest, and why the rest did not parse. Accepts NaN."""
+    """Return the leading whole items, the rest, and why the rest did not parse. NaN is allowed."""
     if _ends_inside_first_item(raw):
         return [], raw, _UNFINISHED
     text, items, end = raw.decode(errors="surrogateescape"), list[Any](), 0
@@ -126,7 +139,7 @@ def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
 
 
 def _ends_inside_first_item(raw: bytes) -> bool:
-    """Scans without building objects, which for a huge record would take many gigabytes."""
+    """Scan without building objects, which for a huge record would take many gigabytes."""
     try:
         msgspec.json.decode(raw.lstrip().removeprefix(b","), type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,4 +1,9 @@
-"""Ground truth from Open Images' official files."""
+"""Open Images: reading its official files, and splitting it into shifted and unknown images.
+
+The boxes are one CSV file. The verified labels, class descriptions and hierarchy are its
+companions, which are found beside it by their official names. Arrow is slow to import, so it is
+imported only once a folder has turned out to be Open Images.
+"""
 
 import csv
 import hashlib
@@ -13,13 +18,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-from pyarrow.csv import write_csv
 
-from probdet.data.formats.csv_file import read_rows
 from probdet.data.formats.json_file import read_json
 from probdet.errors import InputError, first_few
-from probdet.files import PathLike, read_text
+from probdet.file_kinds import GROUND_TRUTH
+from probdet.files import PathLike, first_text, read_text
 from probdet.structures import Classes, GroundTruth, Images
 from probdet.structures.boxes import area
 from probdet.structures.coco_classes import COCO_CLASSES, class_map, may_show_coco_class
@@ -28,9 +31,10 @@ from probdet.structures.hierarchy import unexpanded
 
 _CORNERS = ("XMin", "YMin", "XMax", "YMax")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)")
+_BOX_FILES = r"(?!.*(label|class)).*(bbox|boxes|detection).*\.csv"
 _COMPANIONS = {
     "labels": r"(?!.*(machine|class.*desc)).*(label|classification).*\.csv",
-    "class-names": r".*class.*desc.*\.csv|classes\.csv",
+    "class_names": r".*class.*desc.*\.csv|classes\.csv",
     "hierarchy": r".*hierarchy.*\.json",
 }
 # What the official file names of each release have in them. The first that fits holds.
@@ -44,36 +48,64 @@ class _Node(msgspec.Struct, rename="pascal"):
     part: list["_Node"] = []
 
 
-def read(
+def recognise(path: Path) -> str | None:
+    """Take a table with a column XMin, or a folder with a box file, for Open Images."""
+    has_boxes = _box_files(path) if path.is_dir() else "xmin" in first_text(path).lower()
+    return GROUND_TRUTH if has_boxes else None
+
+
+def _box_files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if re.fullmatch(_BOX_FILES, file.name.lower())]
+
+
+def _only_box_file(folder: Path) -> Path:
+    files = _box_files(folder)
+    if len(files) > 1:
+        names = first_few(file.name for file in files)
+        raise InputError(f"{folder} holds {names}; give one of them.")
+    return files[0]
+
+
+def read_ground_truth(
     path: Path,
     labels: PathLike | None = None,
     class_names: PathLike | None = None,
     hierarchy: PathLike | None = None,
 ) -> GroundTruth:
-    """From the box CSV. The other files are looked for beside it unless they are given.
+    """Read the boxes with their companion files.
 
-    Boxes are relative until `GroundTruth.with_sizes` is called. Category ids are the label names.
+    Args:
+        path: the box CSV, or its folder.
+        labels, class_names, hierarchy: the companions, where they are not beside the boxes.
+
+    Returns:
+        Ground truth whose boxes are fractions of the image until `GroundTruth.with_sizes` is
+        called. Category ids are the label names, such as /m/01g317.
     """
+    if path.is_dir():
+        path = _only_box_file(path)
     labels = labels or _companion(path, "labels")
-    class_names = class_names or _companion(path, "class-names")
+    class_names = class_names or _companion(path, "class_names")
     hierarchy = hierarchy or _companion(path, "hierarchy")
 
     image_ids: dict[str, int] = {}
-    seen: dict[str, int] = {}
-    image, code, box, group = _boxes(path, image_ids, seen)
-    boxed = list(seen)
-    verified = _labels(Path(labels) if labels else None, image_ids, seen)
+    label_codes: dict[str, int] = {}
+    image, code, box, group = _boxes(path, image_ids, label_codes)
+    boxed = list(label_codes)
+    verified = _labels(Path(labels) if labels else None, image_ids, label_codes)
     _check_ids(list(image_ids), path)
 
     parents = _parents(Path(hierarchy)) if hierarchy else {}
-    names = _names(Path(class_names)) if class_names else {key: key for key in [*seen, *parents]}
+    names = (
+        _names(Path(class_names)) if class_names else {key: key for key in [*label_codes, *parents]}
+    )
     if unknown := [key for key in boxed if key not in names]:
         raise InputError(
             f"{path}: the labels {first_few(unknown)} are not in {class_names}. Give the class "
-            "descriptions of the same release with --class-names."
+            "descriptions of the same release with `class_names`."
         )
     index = {key: number for number, key in enumerate(sorted(names))}
-    label = np.array([index.get(key, -1) for key in seen], np.int64)
+    label = np.array([index.get(key, -1) for key in label_codes], np.int64)
     verified = verified.replace(label=label[verified.label])
     gt = GroundTruth(
         image=image,
@@ -84,7 +116,10 @@ def read(
         images=Images.of(list(image_ids), [f"{key}.jpg" for key in image_ids]),
         classes=Classes(tuple(index), tuple(names[key] for key in index)),
         verified=verified[verified.label >= 0],
-        parents=tuple(tuple(index[p] for p in parents.get(key, ()) if p in index) for key in index),
+        parents=tuple(
+            tuple(index[parent] for parent in parents.get(key, ()) if parent in index)
+            for key in index
+        ),
         relative=True,
         rules=DatasetRules(
             verified_classes_only=True,
@@ -132,7 +167,7 @@ def _companion(boxes: Path, kind: str) -> Path | None:
         files = list(filter(preferred, files)) or files
     if len(files) > 1:
         names = first_few(file.name for file in files)
-        raise InputError(f"{boxes}: {names} could each be its {kind} file; name one with --{kind}.")
+        raise InputError(f"{boxes}: {names} could each be its {kind} file; name one with `{kind}`.")
     return files[0] if files else None
 
 
@@ -142,6 +177,9 @@ def _release(file: Path) -> str | None:
 
 
 def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[np.ndarray]:
+    """Return the columns image, label, box and group-of; new ids join `images` and `labels`."""
+    from probdet.data.formats.csv_file import read_rows
+
     parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 4)), np.zeros(0, bool))]
     for rows in read_rows(path, ("ImageID", "LabelName", *_CORNERS), ["IsGroupOf"]):
         corners = [rows.numbers(name) for name in _CORNERS]
@@ -158,6 +196,8 @@ def _boxes(path: Path, images: dict[str, int], labels: dict[str, int]) -> list[n
 
 
 def _labels(path: Path | None, images: dict[str, int], labels: dict[str, int]) -> VerifiedLabels:
+    from probdet.data.formats.csv_file import read_rows
+
     no_rows = np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool)
     if path is None:
         return VerifiedLabels(*no_rows)
@@ -171,7 +211,7 @@ def _labels(path: Path | None, images: dict[str, int], labels: dict[str, int]) -
 
 
 def _check_ids(ids: list[str], path: Path) -> None:
-    """Spreadsheets take ids such as 0012345678901234 or 123456789012e345 for numbers."""
+    """Refuse ids such as 0012345678901234 or 123456789012e345 that became numbers."""
     official = sum(len(key) == 16 for key in ids) > len(ids) / 2
     pattern = re.compile(r"\d[.,]?\d*E[+-]\d+" + (r"|\d{1,15}" if official else ""))
     if damaged := [key for key in ids if pattern.fullmatch(key)]:
@@ -182,15 +222,17 @@ def _check_ids(ids: list[str], path: Path) -> None:
 
 
 def _names(path: Path) -> dict[str, str]:
+    from probdet.data.formats.csv_file import guess_delimiter
+
     lines = read_text(path).splitlines()
-    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in lines))
+    delimiter = guess_delimiter(lines)
     rows = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
     names = {row[0]: row[1] for row in rows if len(row) > 1 and row[0] and row[1]}
     return {key: name for key, name in names.items() if key.lower() != "labelname"}
 
 
 def _parents(path: Path) -> dict[str, list[str]]:
-    """Each class's superclasses. A part is not a subclass, and the root is not a class."""
+    """Return each class's superclasses. A part is not a subclass, and the root is not a class."""
     parents: dict[str, set[str]] = defaultdict(set)
     for node in _nodes(path):
         parents.setdefault(node.label_name, set())
@@ -213,10 +255,17 @@ def _nodes(hierarchy: Path) -> Iterator[_Node]:
 
 
 def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
-    """Write `shifted/`, `ood/` and `manifest.json` into a new folder. Returns the manifest.
+    """Write `shifted/`, `ood/` and `manifest.json` into a new folder.
 
     An image is shifted if a box or a positive label is of a class that maps to one of COCO's.
     It is out of distribution if none is of a class that may come with one. Others are in neither.
+
+    Args:
+        gt: Open Images' ground truth, as it was read.
+        out: a folder that is empty or does not exist.
+
+    Returns:
+        The manifest, which lists the source files, the class map and each split's image ids.
     """
     if not gt.rules.maps_to_coco or not gt.relative:
         raise InputError(f"{gt.source} is not an Open Images box CSV.")
@@ -238,9 +287,9 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
         "version": 1,
         "sources": {path.name: _sha256(path) for path in gt.files},
         "class_map": {
-            n: COCO_CLASSES.names[t]
-            for n, t in zip(gt.classes.names, target, strict=True)
-            if t >= 0
+            name: COCO_CLASSES.names[coco_label]
+            for name, coco_label in zip(gt.classes.names, target, strict=True)
+            if coco_label >= 0
         },
         "splits": {
             name: {"images": len(part.images), "boxes": len(part), "ids": sorted(part.images.id)}
@@ -268,6 +317,9 @@ def _sha256(path: Path) -> str:
 
 
 def _write(gt: GroundTruth, folder: Path) -> None:
+    import pyarrow as pa
+    from pyarrow.csv import write_csv
+
     assert gt.verified is not None
     folder.mkdir(parents=True)
     ids = pa.array(gt.images.id.tolist(), pa.string())

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from probdet.data.formats.json_file import TOO_DEEP
 from probdet.data.formats.records import (
+    ID_COLUMNS,
     METADATA_KEY,
     REQUIRED,
     empty_predictions,
@@ -19,6 +20,7 @@ from probdet.data.formats.records import (
     to_records,
 )
 from probdet.errors import InputError
+from probdet.file_kinds import PARQUET_START, PREDICTIONS
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import id_array
 from probdet.structures.validation import refuse_rows
@@ -33,7 +35,14 @@ _SHAPES = {
 }
 
 
-def read(path: Path) -> Predictions:
+def recognise(path: Path) -> str | None:
+    """Take any Parquet file for detections."""
+    with path.open("rb") as file:
+        return PREDICTIONS if file.read(len(PARQUET_START)) == PARQUET_START else None
+
+
+def read_predictions(path: Path) -> Predictions:
+    """Read and check a Parquet file, with its row groups in parallel."""
     try:
         return _read(path)
     except RecursionError:
@@ -95,7 +104,7 @@ def _arrays(table: pa.Table, path: Path, first: int) -> dict[str, np.ndarray]:
     arrays = {
         name: _to_numpy(_whole(table[name]), name, where, first) for name in table.column_names
     }
-    for name in REQUIRED[:2]:
+    for name in ID_COLUMNS:
         if arrays[name].dtype != np.int64:
             arrays[name] = id_array(arrays[name].tolist(), f"{path}: {name}s")
     for name, shapes in _SHAPES.items():
@@ -133,8 +142,8 @@ def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
         array = array.values
 
 
-def write(parts: Iterable[Predictions], path: Path) -> None:
-    """Each part becomes a row group. The first gives the metadata."""
+def write_predictions(parts: Iterable[Predictions], path: Path) -> None:
+    """Write each part as a row group. The first part gives the metadata."""
     parts = iter(parts)
     first = next(parts)
     first = first if len(first) else next(filter(len, parts), first)  # an empty file has no columns
@@ -143,7 +152,7 @@ def write(parts: Iterable[Predictions], path: Path) -> None:
         raise _too_much_metadata(first.source)
     schema = _table(first).schema.with_metadata(metadata)
     # Floats neither repeat nor compress, and trying would slow down every read.
-    ids = list(REQUIRED[:2])
+    ids = list(ID_COLUMNS)
     with pq.ParquetWriter(
         path, schema, compression="none", use_dictionary=ids, write_statistics=[*ids, "score"]
     ) as writer:

@@ -3,12 +3,10 @@
 On disk a box is (x, y, w, h) and covariances are over those four.
 """
 
-from pathlib import Path
-
 import numpy as np
 
 from probdet.distributions.moments import CORNERS_FROM_XYWH, XYWH_FROM_CORNERS, transform_covariance
-from probdet.files import first_text
+from probdet.file_kinds import PREDICTION_COLUMNS
 from probdet.structures import Metadata, Predictions
 from probdet.structures.boxes import from_xywh, to_xywh
 from probdet.structures.predictions import COVARIANCE_SUFFIX
@@ -16,16 +14,13 @@ from probdet.structures.validation import check_predictions
 
 Records = dict[str, np.ndarray]
 
-REQUIRED = ("image_id", "category_id", "bbox", "score")
+ID_COLUMNS = ("image_id", "category_id")
+REQUIRED = PREDICTION_COLUMNS
 METADATA_KEY = "probdet"
 
 
-def holds_predictions(path: Path) -> bool:
-    """By its contents, since ground truth may have the same extension."""
-    return path.is_file() and first_text(path).startswith(("[", "PAR1"))
-
-
 def to_records(predictions: Predictions) -> Records:
+    """Return the columns as a file holds them, with boxes and covariances over (x, y, w, h)."""
     columns = {
         "image_id": predictions.image_id,
         "category_id": predictions.category_id,
@@ -40,7 +35,7 @@ def to_records(predictions: Predictions) -> Records:
 
 
 def from_records(records: Records, metadata: Metadata, source: str, first: int) -> Predictions:
-    """Checked predictions from records that start at number `first` of the file."""
+    """Return checked predictions, in corners, from the file's records from number `first` on."""
     columns = _map_covariances(records, CORNERS_FROM_XYWH)
     probs = columns.pop("cls_prob", None)
     predictions = Predictions(
@@ -59,6 +54,7 @@ def from_records(records: Records, metadata: Metadata, source: str, first: int) 
 
 
 def empty_predictions(metadata: Metadata, source: str) -> Predictions:
+    """Return predictions with this metadata and no detections."""
     ids = np.zeros(0, np.int64)
     return Predictions(ids, ids, np.zeros(0), np.zeros((0, 4)), metadata=metadata, source=source)
 

@@ -7,12 +7,14 @@ from xml.etree import ElementTree
 import numpy as np
 
 from probdet.errors import InputError, first_few
+from probdet.file_kinds import GROUND_TRUTH
 from probdet.files import read_text
 from probdet.progress import progress
 from probdet.structures import Classes, GroundTruth, Images
 from probdet.structures.boxes import area
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_XML_FILES = "[!.]*.[xX][mM][lL]"
 
 
 class _Object(NamedTuple):
@@ -21,48 +23,62 @@ class _Object(NamedTuple):
     difficult: bool
 
 
-class _Page(NamedTuple):
+class _AnnotatedImage(NamedTuple):
     file_name: str
     width: float
     height: float
     objects: list[_Object]
 
 
-def read(path: Path) -> GroundTruth:
-    """From the dataset's folder, a split's list in ImageSets/Main, or one XML file.
+def recognise(path: Path) -> str | None:
+    """Take an XML file, or a folder or a split's list that has XML files near it, for VOC."""
+    is_voc = path.suffix.lower() == ".xml" or _annotation_folder(path) is not None
+    return GROUND_TRUTH if is_voc else None
+
+
+def read_ground_truth(path: Path) -> GroundTruth:
+    """Read the dataset's folder, a split's list in ImageSets/Main, or one XML file.
 
     Image ids are the XML files' stems. Category ids count from 1 in the order of the names,
     which are those of the whole dataset so that all splits agree. Coordinates stay as written.
     """
-    files = [path] if path.suffix.lower() == ".xml" else annotation_files(path)
-    pages = {file.stem: _page(file) for file in progress(files, "Reading", unit="file")}
-    names = sorted({obj.name for page in pages.values() for obj in page.objects})
+    files = [path] if path.suffix.lower() == ".xml" else _annotation_files(path)
+    images = {file.stem: _annotated_image(file) for file in progress(files, "Reading", unit="file")}
+    names = sorted({obj.name for image in images.values() for obj in image.objects})
     if path.suffix.lower() == ".txt":
-        pages = {stem: pages[stem] for stem in _split(path, set(pages))}
-    objects = [(i, obj) for i, page in enumerate(pages.values()) for obj in page.objects]
+        images = {stem: images[stem] for stem in _split(path, set(images))}
+    objects = [(row, obj) for row, image in enumerate(images.values()) for obj in image.objects]
     box = np.array([obj.box for _, obj in objects]).reshape(-1, 4)
     label = {name: index for index, name in enumerate(names)}
+    file_names, widths, heights, _ = zip(*images.values(), strict=True)
     return GroundTruth(
         image=np.array([index for index, _ in objects], dtype=np.int64),
         label=np.array([label[obj.name] for _, obj in objects], dtype=np.int64),
         box=box,
         area=area(box),
         crowd=np.array([obj.difficult for _, obj in objects], dtype=bool),
-        images=Images.of(list(pages), *list(zip(*pages.values(), strict=True))[:3]),
+        images=Images.of(list(images), file_names, widths, heights),
         classes=Classes(tuple(range(1, len(names) + 1)), tuple(names)),
         source=str(path),
     )
 
 
-def annotation_files(path: Path) -> list[Path]:
+def _annotation_folder(path: Path) -> Path | None:
     roots = [path] if path.is_dir() else list(path.absolute().parents)[:3]
-    for folder in (folder for root in roots for folder in (root / "Annotations", root)):
-        if files := sorted(folder.glob("[!.]*.[xX][mM][lL]")):
-            return files
-    raise InputError(
-        f"{path}: found no annotations. Give a COCO .json file, an Open Images .csv file, or a "
-        "VOC folder with XML files in Annotations/."
-    )
+    for root in roots:
+        for folder in (root / "Annotations", root):
+            if any(folder.glob(_XML_FILES)):
+                return folder
+    return None
+
+
+def _annotation_files(path: Path) -> list[Path]:
+    if (folder := _annotation_folder(path)) is None:
+        raise InputError(
+            f"{path}: found no annotations. Give a COCO .json file, an Open Images .csv file, or a "
+            "VOC folder with XML files in Annotations/."
+        )
+    return sorted(folder.glob(_XML_FILES))
 
 
 def _split(path: Path, known: set[str]) -> list[str]:
@@ -77,7 +93,7 @@ def _split(path: Path, known: set[str]) -> list[str]:
     return stems
 
 
-def _page(file: Path) -> _Page:
+def _annotated_image(file: Path) -> _AnnotatedImage:
     try:
         root = ElementTree.fromstring(file.read_bytes().lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
@@ -88,9 +104,12 @@ def _page(file: Path) -> _Page:
         raise InputError(f"{file} is not a VOC annotation: its root is <{root.tag}>.")
     # The stem is what VOC tools go by; <filename> is often stale after a rename.
     suffix = Path(_text(root, "filename")).suffix or ".jpg"
-    size = (_number(root, f"size/{side}", str(file), "0") for side in ("width", "height"))
-    objects = [_object(o, f"{file}, object {i}") for i, o in enumerate(root.findall("{*}object"))]
-    return _Page(file.stem + suffix, next(size), next(size), objects)
+    width, height = (_number(root, f"size/{side}", str(file), "0") for side in ("width", "height"))
+    objects = [
+        _object(element, f"{file}, object {number}")
+        for number, element in enumerate(root.findall("{*}object"))
+    ]
+    return _AnnotatedImage(file.stem + suffix, width, height, objects)
 
 
 def _object(element: ElementTree.Element, where: str) -> _Object:
