@@ -49,7 +49,7 @@ class Fingerprints(Columns):
         return joined[np.unique(joined.digest, return_index=True)[1]]
 
     def __contains__(self, image: Self) -> bool:
-        """Tell whether `image` is the fingerprint of an exact or compressed copy of one of these."""
+        """Tell whether `image` is of an exact or compressed copy of one of these images."""
         if (self.digest == image.digest[0]).any():
             return True
         cells, rows = image.thumbnail[0].astype(np.int16), np.arange(len(self))

@@ -180,7 +180,7 @@ def test_challenge_ap_is_withheld_without_verified_labels(classes, dataset, prob
         report = probdet.evaluate(gt, found)
         assert report.ap["challenge_AP"] is None
         assert set(class_ap(gt, found).values()) == {None}
-        assert "--labels" in str(report)
+        assert "`labels`" in str(report)
     assert "challenge_AP" not in probdet.compare(boxes, [found, found], resamples=20).metrics
 
 
