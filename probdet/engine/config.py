@@ -16,7 +16,19 @@ CONFIGS = next(f for f in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if
 
 
 def load_config(name: PathLike, options: Sequence[Any] = ()) -> CfgNode:
-    """A YAML file, or a packaged config such as "demo/retinanet", with KEY VALUE overrides."""
+    """Read a config, and apply overrides to it.
+
+    Args:
+        name: a YAML file, or a packaged config such as "demo/retinanet".
+        options: KEY VALUE pairs, one after another.
+
+    Returns:
+        Detectron2's config with probdet's keys.
+
+    Example:
+        >>> load_config("demo/retinanet", ["PROBDET.LOSS", "nll"]).PROBDET.LOSS
+        'nll'
+    """
     path, cfg = _find(name), get_cfg()
     add_probdet_config(cfg)
     try:

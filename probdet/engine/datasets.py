@@ -20,6 +20,8 @@ from probdet.structures.boxes import area
 
 @dataclass(frozen=True)
 class Dataset:
+    """Annotations, with the folder that their file names are relative to."""
+
     name: str
     gt: GroundTruth
     folder: Path
@@ -30,7 +32,15 @@ class Dataset:
 
 
 def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
-    """Those of DATASETS.<role>, with images in DATASETS.<role>_IMAGES or else near them."""
+    """Load the datasets that the config names for one purpose.
+
+    Args:
+        cfg: the config. Images are in DATASETS.<role>_IMAGES, or else near their annotations.
+        role: "TRAIN", "CALIBRATION" or "TEST".
+
+    Returns:
+        One dataset for each name in DATASETS.<role>.
+    """
     names, option = cfg.DATASETS[role], f"DATASETS.{role}_IMAGES"
     folders = cfg.DATASETS[f"{role}_IMAGES"] or [None]
     if names and len(folders) not in (1, len(names)):
@@ -46,9 +56,17 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
 
 
 def load_ground_truth(name: str, output: Path = Path("output")) -> tuple[GroundTruth, str | None]:
-    """The annotations, and the image folder if the name implies one."""
+    """Read the annotations of a file, a registered dataset or a split of generated scenes.
+
+    Args:
+        name: the path or the name.
+        output: the folder in which scenes are generated.
+
+    Returns:
+        The annotations, and the image folder if the name implies one.
+    """
     if name in scenes.SPLITS:
-        return read_ground_truth(_scenes(output / name)), None
+        return read_ground_truth(_generate_scenes(output / name)), None
     if name not in DatasetCatalog:
         if not Path(name).exists():
             raise InputError(f"The dataset {name!r} is neither a file nor a registered name.")
@@ -64,7 +82,8 @@ def load_ground_truth(name: str, output: Path = Path("output")) -> tuple[GroundT
     return read_ground_truth(metadata.json_file), metadata.image_root
 
 
-def _scenes(folder: Path) -> Path:
+def _generate_scenes(folder: Path) -> Path:
+    """Write the split that `folder` is named after, and return its annotation file."""
     path = folder / "annotations.json"
     for turn in range(comm.get_world_size()):  # the processes may or may not share a disk
         if turn == comm.get_rank() and not path.exists():

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class ProbabilisticEvaluator(DatasetEvaluator):
-    """For `inference_on_dataset`, with any detector.
+    """Scores any detector's outputs within Detectron2's `inference_on_dataset`.
 
     Args:
         dataset: a registered name or an annotation file.
@@ -42,13 +42,13 @@ class ProbabilisticEvaluator(DatasetEvaluator):
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         parts = [part for share in comm.gather(self.parts) for part in share]
-        return (
-            summary(report_on(self.gt, join_predictions(parts), self.output_dir)) if parts else {}
-        )
+        if not parts:  # only the main process gathers them
+            return {}
+        return summary(report_on(self.gt, join_predictions(parts), self.output_dir))
 
 
 def report_on(gt: GroundTruth, predictions: Predictions, folder: PathLike | None) -> Report:
-    """Evaluate and log; with a folder, also keep the predictions and the report."""
+    """Return and log the report. With a folder, also write it there, with the predictions."""
     if folder:
         write_predictions(predictions, Path(folder) / "predictions.parquet")
     report = evaluate(gt, predictions)
@@ -59,7 +59,9 @@ def report_on(gt: GroundTruth, predictions: Predictions, folder: PathLike | None
 
 
 def summary(report: Report) -> dict[str, dict[str, float]]:
-    """Detectron2's form of results: floats by task and metric, with AP in percent."""
+    """Return the report as Detectron2's results: floats by task and metric, with AP in percent."""
     sections = {"matched": report.matched, "calibration": report.calibration, **report.partitions}
-    results = {name: {k: v for k, v in s.items() if v is not None} for name, s in sections.items()}
-    return {"bbox": {k: 100 * v for k, v in report.ap.items() if v is not None}, **results}
+    results = {"bbox": {name: 100 * ap for name, ap in report.ap.items() if ap is not None}}
+    for task, metrics in sections.items():
+        results[task] = {name: value for name, value in metrics.items() if value is not None}
+    return results

@@ -10,26 +10,32 @@ from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
+from probdet.data import align
 from probdet.distributions import LOSSES
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError
-from probdet.evaluation.matching.partitions import MIN_IOU, nearest_objects
+from probdet.evaluation.matching.partitions import Matches, matches_on_objects
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import prepared_images, rows_of_this_process
 from probdet.modeling import GaussianDetector
 from probdet.modeling.candidates import Candidates, CodedBoxes, Rows
 from probdet.optimizer import CosineAdamW
-from probdet.structures import GroundTruth
-from probdet.structures.boxes import share_inside
+from probdet.structures import Classes, GroundTruth, Images, Predictions
 from probdet.structures.columns import rows_by_group
-from probdet.structures.overlaps import best_overlaps
 
 _MIN_STEPS = 200
 
 
 @dataclass(frozen=True)
 class Observations(Rows):
-    """Detections, and the corners in pixels of the objects that they overlap most."""
+    """R detections, each with the object that it overlaps most.
+
+    Attributes:
+        coded: what the Gaussian head reads of each detection.
+        target: (R, 4) the objects' corners, in pixels of the original image.
+        score: (R,) the detections' scores.
+        image: (R,) each detection's row among its dataset's images.
+    """
 
     coded: CodedBoxes
     target: Tensor
@@ -40,23 +46,30 @@ class Observations(Rows):
 def observe(
     predictor: Predictor, datasets: list[Dataset], min_score: float
 ) -> tuple[Observations, int]:
-    """Every confident detection on an object, and the number of unreadable images.
+    """Run the detector, and keep every confident detection that lies on an object.
 
     One-to-one matches would hide the large errors that the head must learn to expect.
+
+    Args:
+        predictor: the frozen detector.
+        datasets: the images to run it on. The processes share them out.
+        min_score: the least score of a detection that is kept.
+
+    Returns:
+        The observations of all processes, and the number of unreadable images.
     """
     parts, skipped = [], 0
     for dataset in datasets:
-        gt, rows = dataset.gt, rows_by_group(dataset.gt.image, len(dataset.gt.images))
-        mine = rows_of_this_process(len(rows))
-        images = prepared_images(predictor, dataset.source[mine])
-        for index, image in zip(mine, images, strict=True):
-            if image is None:
-                skipped += 1
-                continue
-            found, objects = predictor.detect(image)[0].to("cpu"), gt[rows[index]]
-            if gt.relative:
-                objects = objects.replace(box=objects.box * ((image.width, image.height) * 2))
-            parts.append(_on_objects(found[found.score >= min_score], objects, index))
+        rows = rows_of_this_process(len(dataset.gt.images))
+        skipped += len(rows)
+        for row, detections, objects in detect_on(predictor, dataset, rows):
+            skipped -= 1
+            detections = detections[detections.score >= min_score]
+            matches = match_any_class(detections, objects)
+            matched = detections[torch.from_numpy(matches.detection)]
+            target = torch.from_numpy(objects.box[matches.object]).float()
+            image = torch.full((len(target),), row)
+            parts.append(Observations(matched.coded, target, matched.score, image))
     shares = comm.all_gather((parts, skipped))
     parts = [part for share, _ in shares for part in share]
     if not sum(len(part.target) for part in parts):
@@ -67,25 +80,65 @@ def observe(
     return Observations.concatenate(parts), sum(count for _, count in shares)
 
 
-def _on_objects(found: Candidates, objects: GroundTruth, image: int) -> Observations:
-    """Those that evaluation would score against an object. The head is the same for all classes."""
-    where, boxes = np.full(len(found), image), found.mean.numpy()
-    best, overlap = nearest_objects(objects, where, boxes)
-    crowds = objects[objects.crowd]
-    in_crowd = best_overlaps(boxes, where, crowds.box, crowds.image, share_inside)[1] >= 0.5
-    hit = np.flatnonzero((overlap >= 0.5) | ((overlap > MIN_IOU) & ~in_crowd))
-    target, found = torch.from_numpy(objects.box[best[hit]]).float(), found[torch.from_numpy(hit)]
-    return Observations(found.coded, target, found.score, torch.from_numpy(where[hit]))
+def detect_on(
+    predictor: Predictor, dataset: Dataset, rows: np.ndarray
+) -> Iterator[tuple[int, Candidates, GroundTruth]]:
+    """Yield the row, the detections and the objects, in pixels, of each readable image."""
+    gt = dataset.gt
+    objects_by_image = rows_by_group(gt.image, len(gt.images))
+    images = prepared_images(predictor, dataset.source[rows])
+    for row, image in zip(rows.tolist(), images, strict=True):
+        if image is None:
+            continue
+        objects = gt[objects_by_image[row]]
+        if gt.relative:
+            objects = objects.replace(box=objects.box * ((image.width, image.height) * 2))
+        yield row, predictor.detect(image)[0].to("cpu"), objects
 
 
-def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Iterator[int]:
-    """Minimise the loss in pixels, where it is evaluated. Yields after each step."""
+def match_any_class(detections: Candidates, objects: GroundTruth) -> Matches:
+    """Match one image's detections to its objects as the evaluator does, all as one class.
+
+    The head is the same for all classes, so the dataset need not have the detector's.
+    """
+    gt = GroundTruth(
+        image=np.zeros_like(objects.image),
+        label=np.zeros_like(objects.label),
+        box=objects.box,
+        area=objects.area,
+        crowd=objects.crowd,
+        images=Images.of([0], [""]),
+        classes=Classes((0,), ("object",)),
+    )
+    zeros = np.zeros(len(detections), np.int64)
+    predictions = Predictions(
+        image_id=zeros,
+        category_id=zeros,
+        score=detections.score.double().numpy(),
+        mean=detections.mean.double().numpy(),
+    )
+    aligned = align(gt, predictions)
+    matches = matches_on_objects(aligned)
+    return matches.replace(detection=aligned.row[matches.detection])
+
+
+def fit_head(cfg: CfgNode, model: GaussianDetector, observations: Observations) -> Iterator[int]:
+    """Fit the model's Gaussian head by minimising its loss in pixels, where it is evaluated.
+
+    Args:
+        cfg: gives PROBDET.LOSS, PROBDET.HEAD_FIT and the seed.
+        model: the detector, of which only the head changes.
+        observations: the result of `observe`.
+
+    Yields:
+        The number of each step, once it is done.
+    """
     head, settings = model.gaussian_head, cfg.PROBDET.HEAD_FIT
     assert head is not None
-    coded, target = seen.coded.to(model.device), seen.target.to(model.device)
+    coded, target = observations.coded.to(model.device), observations.target.to(model.device)
     steps = max(settings.EPOCHS * len(target) // settings.BATCH, _MIN_STEPS)
     head.standardise(coded.features, settings.DAMPING)
-    descent = CosineAdamW(
+    optimizer = CosineAdamW(
         head.parameters(), steps, settings.LR, settings.WEIGHT_DECAY, max_norm=10.0
     )
     torch.manual_seed(cfg.SEED)
@@ -97,7 +150,7 @@ def fit_head(cfg: CfgNode, model: GaussianDetector, seen: Observations) -> Itera
         jitter = 1e-4 * torch.eye(4, device=model.device)  # float32 rounding may leave it singular
         factor = torch.linalg.cholesky(covariance.double() + jitter)
         loss = LOSSES[cfg.PROBDET.LOSS](mean.double(), factor, target[rows].double()).mean()
-        descent.step(loss)
-        get_event_storage().put_scalars(loss_gaussian=loss.item(), lr=descent.rate)
+        optimizer.step(loss)
+        get_event_storage().put_scalars(loss_gaussian=loss.item(), lr=optimizer.rate)
         yield step
     head.eval()

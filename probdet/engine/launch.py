@@ -17,7 +17,13 @@ _TIMEOUT = timedelta(hours=2)  # the others wait while one process evaluates
 
 
 class Placement(NamedTuple):
-    """`processes` are on each machine, and `url` is where they all meet."""
+    """Where a job's processes run.
+
+    Attributes:
+        processes: how many there are on each machine.
+        machines, machine_rank: how many machines there are, and which one this is.
+        url: where all processes meet, or "auto" on a single machine.
+    """
 
     processes: int = 1
     machines: int = 1
@@ -26,10 +32,19 @@ class Placement(NamedTuple):
 
 
 def launch(main: Callable[[], int], place: Placement, cpu: bool = False) -> int:
-    """Run `main`, which must be picklable, in each process. Returns its highest exit status."""
+    """Run a job in one process for each device.
+
+    Args:
+        main: the job, which must be picklable and return an exit status.
+        place: how many processes to start. Under torchrun they are started already.
+        cpu: use the CPU even if there is a GPU.
+
+    Returns:
+        The highest exit status of this machine's processes.
+    """
     on_gpu = torch.cuda.is_available() and not cpu
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        return _join(main, int(os.environ["LOCAL_RANK"]), on_gpu, init_method="env://")
+        return _run_in_group(main, int(os.environ["LOCAL_RANK"]), on_gpu, init_method="env://")
     if max(place.processes, 1) * place.machines == 1:
         return main()
     if on_gpu and place.processes > (count := torch.cuda.device_count()):
@@ -64,13 +79,15 @@ def _worker(
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     rank, size = machine_rank * processes + local_rank, machines * processes
     try:
-        results.put(_join(main, local_rank, on_gpu, init_method=url, rank=rank, world_size=size))
+        results.put(
+            _run_in_group(main, local_rank, on_gpu, init_method=url, rank=rank, world_size=size)
+        )
     except InputError as error:
         results.put(error)
         sys.exit(2)
 
 
-def _join(main: Callable[[], int], local_rank: int, on_gpu: bool, **group: Any) -> int:
+def _run_in_group(main: Callable[[], int], local_rank: int, on_gpu: bool, **group: Any) -> int:
     if on_gpu:
         torch.cuda.set_device(local_rank)
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **group)

@@ -24,10 +24,12 @@ from probdet.structures.columns import rows_by_group
 
 logger = logging.getLogger(__name__)
 
-_SUBSTITUTES = 20  # unreadable images in a row that are put up with
+_MAX_UNREADABLE_IN_A_ROW = 20
 
 
 class _Example(NamedTuple):
+    """One image, with the (M, 4) corners and (M,) labels of its objects."""
+
     path: Path
     size: tuple[int, int]  # (width, height), or zeros
     boxes: np.ndarray
@@ -35,8 +37,8 @@ class _Example(NamedTuple):
     relative: bool
 
 
-class Examples(torch.utils.data.Dataset):
-    """Indexed by (row, seed), where the seed decides the augmentation."""
+class TrainingSet(torch.utils.data.Dataset):
+    """Augmented images as Detectron2's dicts. An index is a row and the augmentation's seed."""
 
     def __init__(self, cfg: CfgNode, datasets: list[Dataset]) -> None:
         self.cfg = cfg
@@ -48,10 +50,10 @@ class Examples(torch.utils.data.Dataset):
         self.augment = transforms.AugmentationList(steps + build_augmentation(cfg, is_train=True))
 
     def __getitem__(self, key: tuple[int, int]) -> dict[str, Any]:
-        """An unreadable image gives way to the next, and is named under "skipped"."""
+        """Return the image or, if it is unreadable, the next. "skipped" lists the problems."""
         row, seed = key
         skipped: list[str] = []
-        for offset in range(_SUBSTITUTES):
+        for offset in range(_MAX_UNREADABLE_IN_A_ROW):
             example = self.examples[(row + offset) % len(self.examples)]
             try:
                 return {**self._load(example, seed), "skipped": skipped}
@@ -89,7 +91,7 @@ def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
 
 
 def _batch_keys(cfg: CfgNode, wide: list[bool]) -> Iterator[list[tuple[int, int]]]:
-    """The batches of all processes together, from iteration 0. Each has one orientation."""
+    """Yield the indices of each whole batch, from iteration 0. A batch has one orientation."""
     waiting: dict[bool, list[tuple[int, int]]] = {False: [], True: []}
     for epoch in count():
         rng = np.random.default_rng([cfg.SEED, epoch])
@@ -102,15 +104,15 @@ def _batch_keys(cfg: CfgNode, wide: list[bool]) -> Iterator[list[tuple[int, int]
                 waiting[wide[row]] = []
 
 
-def batches(cfg: CfgNode, examples: Examples, start: int) -> Iterator[list[dict[str, Any]]]:
-    """This process's share of each batch, from iteration `start`."""
+def batches(cfg: CfgNode, examples: TrainingSet, start: int) -> Iterator[list[dict[str, Any]]]:
+    """Return an iterator over this process's share of each batch, from iteration `start`."""
     grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     wide = [grouped and example.size[0] > example.size[1] for example in examples.examples]
     keys = islice(_batch_keys(cfg, wide), start, cfg.SOLVER.MAX_ITER)
-    mine = (batch[comm.get_rank() :: comm.get_world_size()] for batch in keys)
+    share = (batch[comm.get_rank() :: comm.get_world_size()] for batch in keys)
     workers = min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
     return iter(
         torch.utils.data.DataLoader(
-            examples, batch_sampler=mine, num_workers=workers, collate_fn=list
+            examples, batch_sampler=share, num_workers=workers, collate_fn=list
         )
     )

@@ -25,7 +25,16 @@ from probdet.structures import Classes, Metadata
 
 @dataclass(frozen=True)
 class Setup:
-    """`datasets` are by role: "TRAIN", "CALIBRATION" and "TEST"."""
+    """A run that is ready for its first step.
+
+    Attributes:
+        cfg: the config, completed by the weights' conventions, the class count and the seed.
+        datasets: by role, which is "TRAIN", "CALIBRATION" or "TEST".
+        classes: those that the model predicts, in the order of its class vector.
+        model: the detector, with `weights` loaded.
+        resumed: the checkpoint that the run goes on from, if any.
+        training_images: fingerprints of all that the model will have learned from.
+    """
 
     cfg: CfgNode
     datasets: dict[str, list[Dataset]]
@@ -37,6 +46,16 @@ class Setup:
 
 
 def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
+    """Check the config, load the datasets, and build the model with its starting weights.
+
+    Args:
+        cfg: the config as the user gave it, which is left unchanged.
+        resume: start from the last checkpoint in OUTPUT_DIR, if there is one.
+        eval_only: load only the test sets, and require every weight of the model.
+
+    Returns:
+        Everything that `Run` needs.
+    """
     requested, cfg, frozen = cfg, cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
     _check_settings(cfg, eval_only)
     resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
@@ -71,7 +90,7 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
 
 
 def _starting_point(source: str, resumed: Checkpoint | None) -> tuple[Weights, Fingerprints | None]:
-    """The weights to start from, and the images that they are known to have been trained on."""
+    """Return the weights to start from, and the images that they are known to have learned from."""
     checkpoint = resumed
     if checkpoint is None and source and Path(source).is_dir() and not hub_weights_in(Path(source)):
         checkpoint = Checkpoint.load_trained(source)
@@ -104,11 +123,11 @@ def _common_classes(datasets: list[Dataset]) -> Classes:
 
 
 def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
-    found = comm.all_gather(latest_checkpoint(folder))
-    if found[0] and not resume and not eval_only:
+    checkpoints = comm.all_gather(latest_checkpoint(folder))
+    if checkpoints[0] and not resume and not eval_only:
         raise InputError(
             f"{folder} holds an earlier run. Go on with --resume, or choose another OUTPUT_DIR."
         )
-    if resume and any(found) and not all(found):
+    if resume and any(checkpoints) and not all(checkpoints):
         raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")
-    return Checkpoint.load(folder) if resume and found[0] else None
+    return Checkpoint.load(folder) if resume and checkpoints[0] else None

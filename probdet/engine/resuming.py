@@ -58,7 +58,7 @@ def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None
 
 
 def _flattened(cfg: CfgNode) -> dict[str, Any]:
-    """Each value by its dotted key, as a checkpoint would store it: tuples become lists."""
+    """Return each value by its dotted key, as a checkpoint stores it: tuples become lists."""
 
     def leaves(node: dict[str, Any], prefix: str) -> dict[str, Any]:
         values: dict[str, Any] = {}

@@ -19,7 +19,7 @@ from probdet.engine import run_folder
 from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
-from probdet.engine.loader import Examples, batches
+from probdet.engine.loader import TrainingSet, batches
 from probdet.engine.preparation import Setup, prepare
 from probdet.engine.trainer import Trainer
 from probdet.errors import InputError
@@ -60,17 +60,27 @@ def run(
 
 
 class Run:
+    """The stages of one run, which share a model and an output folder.
+
+    Args:
+        prepared: the result of `prepare`.
+        eval_only: keep the calibration that came with the weights, since they will not change.
+    """
+
     def __init__(self, prepared: Setup, eval_only: bool) -> None:
         self.cfg, self.datasets, self.model = prepared.cfg, prepared.datasets, prepared.model
         self.folder, self.resumed = Path(self.cfg.OUTPUT_DIR), prepared.resumed
         self.frozen, self.skipped = self.cfg.PROBDET.FREEZE_DETECTOR, 0
         weights, self.training_images = prepared.weights, prepared.training_images
-        self.known = Metadata(prepared.classes, fitted_on=weights.fitted_on if eval_only else None)
+        self.metadata = Metadata(
+            prepared.classes, fitted_on=weights.fitted_on if eval_only else None
+        )
         self.calibration = None
         if eval_only and weights.calibration:
             self.calibration = Calibration.from_dict(weights.calibration, weights.source)
 
     def train(self, config_file: PathLike | None = None) -> None:
+        """Train the detector or fit its head, and then calibrate and evaluate it."""
         if comm.is_main_process():
             run_folder.write_config(self.cfg, config_file)
             run_folder.drop_unfinished_line(self.folder / "metrics.json")
@@ -85,7 +95,7 @@ class Run:
                             writer.write()
                     storage.step()
                 self._finish()
-                _record(self.evaluate())
+                _record_results(self.evaluate())
             finally:
                 with ExitStack() as stack:  # each is closed, even if another cannot be written
                     for writer in writers:
@@ -94,21 +104,22 @@ class Run:
 
     def _fit_head(self) -> Iterator[object]:
         if self.resumed is None:
-            least = self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
-            seen, skipped = observe(self._predictor(), self.datasets["TRAIN"], least)
+            min_score = self.cfg.PROBDET.HEAD_FIT.MIN_SCORE
+            observations, skipped = observe(self._predictor(), self.datasets["TRAIN"], min_score)
             self.skipped += skipped
-            logger.info("Fitting the Gaussian head on %d detections.", len(seen.target))
-            yield from fit_head(self.cfg, self.model, seen)
+            logger.info("Fitting the Gaussian head on %d detections.", len(observations.target))
+            yield from fit_head(self.cfg, self.model, observations)
             self._save(_FINAL, {})
 
     def _train_detector(self) -> Iterator[object]:
+        """Yield after each step, saving and evaluating when they are due."""
         solver, trainer = self.cfg.SOLVER, Trainer(self.cfg, self.model)
         if self.resumed:
             trainer.load_state_dict(self.resumed.trainer)
             logger.info("Resuming at iteration %d.", trainer.iteration)
         unreadable: set[str] = set()
         storage, began = get_event_storage(), time.perf_counter()
-        examples = Examples(self.cfg, self.datasets["TRAIN"])
+        examples = TrainingSet(self.cfg, self.datasets["TRAIN"])
         for batch in batches(self.cfg, examples, trainer.iteration):
             storage.put_scalar("data_time", time.perf_counter() - began)
             self._note_skipped(batch, unreadable)
@@ -120,7 +131,7 @@ class Run:
                 if _is_due(trainer.iteration, solver.CHECKPOINT_PERIOD):
                     self._save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
                 if _is_due(trainer.iteration, self.cfg.TEST.EVAL_PERIOD):
-                    _record(self.evaluate())
+                    _record_results(self.evaluate())
             yield trainer.iteration
             began = time.perf_counter()
 
@@ -149,13 +160,16 @@ class Run:
                 known.add(problem)
                 self.skipped += 1
 
-    def _metadata(self) -> Metadata:
+    def _current_metadata(self) -> Metadata:
+        """Return the metadata, with the model named after its present weights."""
         name = f"{self.cfg.MODEL.META_ARCHITECTURE}@{fingerprint(self.model.state_dict())}"
-        return replace(self.known, model=name)
+        return replace(self.metadata, model=name)
 
     def _predictor(self) -> Predictor:
         steps = [self.calibration] if self.calibration else []
-        return Predictor.of(self.model, self.cfg, self._metadata(), steps, self.training_images)
+        return Predictor.of(
+            self.model, self.cfg, self._current_metadata(), steps, self.training_images
+        )
 
     def _predict(self, dataset: Dataset) -> Predictions:
         predictions = predict_in_memory(self._predictor(), dataset.source)
@@ -167,7 +181,7 @@ class Run:
             checkpoint = Checkpoint(
                 self.model.state_dict(),
                 self.cfg,
-                self._metadata(),
+                self._current_metadata(),
                 trainer=trainer,
                 training_images=self.training_images,
                 finished=name == _FINAL and not self.datasets["CALIBRATION"],
@@ -192,6 +206,6 @@ def _is_due(iteration: int, period: int) -> bool:
     return period > 0 and iteration % period == 0
 
 
-def _record(results: dict[str, Any]) -> None:
+def _record_results(results: dict[str, Any]) -> None:
     results = next(iter(results.values())) if len(results) == 1 else results
     get_event_storage().put_scalars(**flatten_results_dict(results), smoothing_hint=False)

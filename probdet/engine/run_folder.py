@@ -22,7 +22,7 @@ from probdet.modeling.weights.checkpoint import latest_checkpoint
 logger = logging.getLogger(__name__)
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_OWN_START = {  # how the files begin that runs write
+_RUN_FILE_STARTS = {  # how the files begin that runs write
     "log.txt": rb"\[\d\d/\d\d \d\d:\d\d:\d\d|\Z",
     "metrics.json": rb'\{[^\n]*"iteration": \d|\Z',
     "predictions.parquet": rb"PAR1",
@@ -87,6 +87,7 @@ def _is_source(config: Path, source: PathLike | None) -> bool:
 def _refuse_foreign_files(
     cfg: CfgNode, resume: bool, eval_only: bool, source: PathLike | None
 ) -> None:
+    """Raise if the run would write over a file that no run wrote."""
     folder = Path(cfg.OUTPUT_DIR)
     config, log = folder / "config.yaml", folder / "log.txt"
     has_checkpoint = latest_checkpoint(folder) is not None
@@ -99,8 +100,8 @@ def _refuse_foreign_files(
     ]
     written = results if eval_only else [*results, folder / "metrics.json"]
     foreign = [path for path in (*written, log) if path.exists()]
-    if has_checkpoint or (log.exists() and _starts_as_own(log)):  # a run has been here
-        foreign = [path for path in written if path.exists() and not _starts_as_own(path)]
+    if has_checkpoint or (log.exists() and _written_by_a_run(log)):  # a run has been here
+        foreign = [path for path in written if path.exists() and not _written_by_a_run(path)]
     needs_config = config.exists() and not has_checkpoint and not eval_only
     if needs_config and (not _is_unedited(config) or (_is_source(config, source) and not resume)):
         foreign.insert(0, config)
@@ -111,13 +112,13 @@ def _refuse_foreign_files(
         )
 
 
-def _starts_as_own(path: Path) -> bool:
+def _written_by_a_run(path: Path) -> bool:
     with path.open("rb") as file:
-        return re.match(_OWN_START[path.name], file.read(1 << 20)) is not None
+        return re.match(_RUN_FILE_STARTS[path.name], file.read(1 << 20)) is not None
 
 
 class _LogFile(logging.Handler):
-    """Raises when it cannot write, where `FileHandler` prints a traceback and goes on."""
+    """A log that raises when it cannot be written, where `FileHandler` would go on."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()

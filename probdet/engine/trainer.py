@@ -23,6 +23,13 @@ warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` bef
 
 
 class Trainer:
+    """Takes optimisation steps on a model, in step with the other processes.
+
+    Args:
+        cfg: gives the SOLVER keys and the seed.
+        model: the detector, which is put into training mode.
+    """
+
     def __init__(self, cfg: CfgNode, model: GaussianDetector) -> None:
         self.cfg, self.model, self.iteration = cfg, model.train(), 0
         model.to(memory_format=_memory_format(model))  # type: ignore[call-overload]
@@ -31,7 +38,7 @@ class Trainer:
         on_gpu = model.device.type == "cuda"
         half = "fp16" if on_gpu else "bf16"
         precision = usable_precision(half if cfg.SOLVER.AMP.ENABLED else "fp32", model.device)
-        self.half = PRECISIONS[precision]
+        self.autocast_dtype = PRECISIONS[precision]
         self.scaler = torch.GradScaler(enabled=cfg.SOLVER.AMP.ENABLED and on_gpu)
         self.network: nn.Module = model
         if comm.get_world_size() > 1:
@@ -63,19 +70,24 @@ class Trainer:
 
     def _losses(self, batch: Inputs) -> dict[str, Tensor]:
         try:
-            with torch.autocast(self.model.device.type, self.half, self.half is not None):
+            with torch.autocast(
+                self.model.device.type, self.autocast_dtype, self.autocast_dtype is not None
+            ):
                 return self.network(batch)
         except FloatingPointError:  # Detectron2 checks the proposals before there is any loss
             files = [item["file_name"] for item in batch]
             raise self._diverged("the input of loss_rpn_cls or loss_rpn_loc", files) from None
 
     def _record(self, losses: dict[str, Tensor], batch: Inputs) -> None:
-        mine = {name: loss.item() for name, loss in losses.items()}
-        shares = comm.all_gather((mine, [item["file_name"] for item in batch]))
+        """Log the losses' means over the processes, or raise if one is not finite."""
+        local_losses = {name: loss.item() for name, loss in losses.items()}
+        shares = comm.all_gather((local_losses, [item["file_name"] for item in batch]))
         for values, files in shares:
-            if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-                raise self._diverged(", ".join(bad), files)
-        means = {name: float(np.mean([values[name] for values, _ in shares])) for name in mine}
+            if not_finite := [name for name, value in values.items() if not math.isfinite(value)]:
+                raise self._diverged(", ".join(not_finite), files)
+        means = {
+            name: float(np.mean([values[name] for values, _ in shares])) for name in local_losses
+        }
         storage = get_event_storage()
         storage.put_scalars(total_loss=sum(means.values()), **means)
         storage.put_scalar("lr", self.optimizer.param_groups[0]["lr"], smoothing_hint=False)
@@ -88,6 +100,7 @@ class Trainer:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what resuming needs besides the weights. Every process must call it."""
         return {
             "iteration": self.iteration - 1,  # the last one done, as Detectron2 counts
             "optimizer": self.optimizer.state_dict(),
@@ -96,6 +109,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from the result of `state_dict`, under the present config's schedule."""
         self.iteration = state["iteration"] + 1
         # The rates come from the config, so that a resumed run may change its schedule.
         settings = self.optimizer.state_dict()["param_groups"]
@@ -118,7 +132,7 @@ class Trainer:
 
 
 def _memory_format(model: GaussianDetector) -> torch.memory_format:
-    """Channels last, which is faster, unless oneDNN may never return from the backward pass.
+    """Return channels last, which is faster, unless oneDNN may hang in the backward pass.
 
     With AVX2 it hangs on a strided 1x1 convolution whose input channels do not fill a block of 8.
     """
@@ -131,6 +145,7 @@ def _memory_format(model: GaussianDetector) -> torch.memory_format:
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    """Return the optimiser that SOLVER.OPTIMIZER names, with the backbone at its own rate."""
     solver = cfg.SOLVER
     heads = nn.ModuleList(part for name, part in model.named_children() if name != "backbone")
     groups = [
@@ -161,6 +176,7 @@ def clip_gradients(cfg: CfgNode, model: nn.Module) -> Tensor:
     norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
     if clip.ENABLED and clip.CLIP_TYPE == "value":
         nn.utils.clip_grad_value_(weights, clip.CLIP_VALUE)
-    for weight in weights if clip.ENABLED and clip.CLIP_TYPE == "norm" else ():
-        nn.utils.clip_grad_norm_(weight, clip.CLIP_VALUE, clip.NORM_TYPE)
+    if clip.ENABLED and clip.CLIP_TYPE == "norm":
+        for weight in weights:
+            nn.utils.clip_grad_norm_(weight, clip.CLIP_VALUE, clip.NORM_TYPE)
     return norm

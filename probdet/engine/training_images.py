@@ -29,10 +29,10 @@ def record_training_images(
             on the images of its Gaussian head, which is too small to learn them by heart.
     """
     frozen = cfg.PROBDET.FREEZE_DETECTOR
-    own = Fingerprints.union(list(_fingerprint_all(datasets["TRAIN"]).values()))
-    if own is not None:
-        own.head_only[:] = frozen
-    if (known := Fingerprints.union([inherited, own])) is None:
+    this_run = Fingerprints.union(list(_fingerprint_all(datasets["TRAIN"]).values()))
+    if this_run is not None:
+        this_run.head_only[:] = frozen
+    if (known := Fingerprints.union([inherited, this_run])) is None:
         return None
     forbidden = known[~known.head_only] if frozen else known
     candidates = _fingerprint_all(datasets["CALIBRATION"])
@@ -46,12 +46,14 @@ def record_training_images(
 
 
 def _fingerprint_all(datasets: Iterable[Dataset]) -> dict[Path, Fingerprints]:
-    """Of every readable image. All processes share the work, and each gets the whole result."""
+    """Fingerprint every readable image. The processes share the work, and each gets it all."""
     paths = [dataset.folder / name for dataset in datasets for name in dataset.gt.images.file_name]
-    mine = [paths[row] for row in rows_of_this_process(len(paths))]
-    results = map_ahead(_fingerprint, mine)
-    quiet = comm.get_rank() > 0 or not mine
-    share = list(progress(results, "Fingerprinting", total=len(mine), unit="image", disable=quiet))
+    local_paths = [paths[row] for row in rows_of_this_process(len(paths))]
+    results = map_ahead(_fingerprint, local_paths)
+    quiet = comm.get_rank() > 0 or not local_paths
+    share = list(
+        progress(results, "Fingerprinting", total=len(local_paths), unit="image", disable=quiet)
+    )
     images = [image for part in comm.all_gather(share) for image in part]
     return {path: image for path, image in zip(paths, images, strict=True) if image is not None}
 

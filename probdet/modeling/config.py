@@ -28,7 +28,14 @@ DATASET_KEYS = [
 
 
 def add_probdet_config(cfg: CfgNode) -> None:
-    """Add probdet's keys to a Detectron2 config. docs/training.md describes them."""
+    """Add probdet's keys to a Detectron2 config, in place. docs/training.md describes them.
+
+    Example:
+        >>> cfg = get_cfg()
+        >>> add_probdet_config(cfg)
+        >>> cfg.PROBDET.LOSS
+        'energy'
+    """
     cfg.MODEL.DEVICE = choose_device()
     cfg.PROBDET = CfgNode(
         {
@@ -83,12 +90,14 @@ def add_probdet_config(cfg: CfgNode) -> None:
 
 
 def default_config() -> CfgNode:
+    """Return Detectron2's defaults together with probdet's."""
     cfg = get_cfg()
     add_probdet_config(cfg)
     return cfg
 
 
 def set_class_count(cfg: CfgNode, count: int) -> None:
+    """Set the number of classes for every architecture."""
     for node in (cfg.MODEL.RETINANET, cfg.MODEL.ROI_HEADS, cfg.MODEL.DETR):
         node.NUM_CLASSES = count
 
@@ -114,11 +123,12 @@ def override(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
 
 
 def value_of(cfg: CfgNode, key: str) -> Any:
+    """Return the value of a dotted key, such as "SOLVER.BASE_LR"."""
     return reduce(lambda node, part: node[part], key.split("."), cfg)
 
 
 def _typed(cfg: CfgNode, key: str, value: Any) -> Any:
-    """yacs refuses 1 for a float, and 2024 or a Path for a string."""
+    """Convert `value` to the key's type: yacs refuses 1 for a float, and 2024 for a string."""
     try:
         current = value_of(cfg, key)
     except KeyError:
@@ -129,14 +139,16 @@ def _typed(cfg: CfgNode, key: str, value: Any) -> Any:
 
 
 def as_tuple(value: Any) -> tuple[str, ...]:
-    """One dataset may be given without the tuple around it."""
+    """Return dataset names or folders as a tuple, whether one was given or several."""
     if isinstance(value, str) and value.startswith(("(", "[")):
         value = yaml.safe_load(f"[{value.strip()[1:-1]}]")
-    return tuple(map(str, value if isinstance(value, tuple | list) else [value] if value else []))
+    if isinstance(value, tuple | list):
+        return tuple(map(str, value))
+    return (str(value),) if value else ()
 
 
 def restore_config(text: str) -> CfgNode:
-    """The config that a checkpoint holds, whichever Detectron2 version wrote it."""
+    """Return the config that a checkpoint holds, whichever Detectron2 version wrote it."""
     cfg = default_config()
     cfg.set_new_allowed(True)
     cfg.merge_from_other_cfg(CfgNode(yaml.safe_load(text)))

@@ -49,9 +49,9 @@ class GaussianDetector(nn.Module):
         nms_threshold: the IoU of NMS, or None for a detector that has no NMS.
 
     Example:
-        >>> from probdet.data import Classes
-        >>> from probdet.engine.config_files import load_config
-        >>> from probdet.engine.weights import build_detector
+        >>> from probdet.structures import Classes
+        >>> from probdet.engine.config import load_config
+        >>> from probdet.modeling.weights.loading import build_detector
         >>> model = build_detector(load_config("demo/detr"), Classes((1,), ("cat",))).eval()
         >>> instances = model([{"image": torch.zeros(3, 64, 64)}])[0]["instances"]
         >>> tuple(instances.pred_covariances.shape)

@@ -16,6 +16,7 @@ from probdet.engine.run import Run
 from probdet.engine.trainer import Trainer
 from probdet.errors import InputError
 from probdet.modeling.weights.checkpoint import Checkpoint
+from probdet.modeling.weights.loading import build_detector
 
 V1 = Path(__file__).parents[1] / "released/v1"
 
@@ -52,7 +53,7 @@ for precision in ("bf16", "fp16"):
 
 def test_resuming_lays_the_moments_out_as_the_weights():
     checkpoint = Checkpoint.load(V1 / "retinanet.pth")
-    model = probdet.engine.weights.build_detector(checkpoint.cfg, checkpoint.classes)
+    model = build_detector(checkpoint.cfg, checkpoint.classes)
     trainer = Trainer(checkpoint.cfg, model)
     trainer.load_state_dict(checkpoint.trainer)
     layouts = [(p.stride(), s["exp_avg"].stride()) for p, s in trainer.optimizer.state.items()]

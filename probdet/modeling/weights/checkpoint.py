@@ -32,7 +32,8 @@ _POINTER = "last_checkpoint"  # Detectron2's name
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """
+    """A model as it is stored: its weights, its config and what is known of its training.
+
     Attributes:
         metadata: the classes, and the images that evaluation should leave out.
         base: where the weights come from that `state` lacks.
@@ -63,6 +64,7 @@ class Checkpoint:
         return self.metadata.classes
 
     def save(self, path: PathLike) -> None:
+        """Write the checkpoint atomically, as tensors and plain values only."""
         contents = {
             _VERSION_KEY: FORMAT_VERSION,
             "model": {key: value.cpu().contiguous() for key, value in self.state.items()},
@@ -85,16 +87,18 @@ class Checkpoint:
             os.fsync(file.fileno())
 
     def save_as_latest(self, folder: PathLike, name: str) -> None:
-        """The pointer moves only once the new file is whole."""
+        """Save into a run folder, whose `last_checkpoint` moves only once the file is whole."""
         self.save(Path(folder) / name)
         write_text(Path(folder) / _POINTER, name)
 
     @staticmethod
     def is_in(contents: dict[str, Any]) -> bool:
+        """Return whether a weight file's contents are a probdet checkpoint."""
         return _VERSION_KEY in contents
 
     @classmethod
     def from_contents(cls, contents: dict[str, Any], source: str) -> Self:
+        """Return the checkpoint in a weight file's contents. `source` names it in messages."""
         if not cls.is_in(contents):
             raise InputError(
                 f"{source} holds weights but no probdet config. Give it as MODEL.WEIGHTS to "
@@ -125,20 +129,20 @@ class Checkpoint:
 
     @classmethod
     def load(cls, model: PathLike) -> Self:
-        """From a run folder, a checkpoint file or a built-in name."""
+        """Read the checkpoint of a run folder, a file or a built-in name."""
         built_in, path = built_in_models(), Path(model)
         if str(model) in built_in and not path.is_file() and not latest_checkpoint(path):
             path = built_in[str(model)]
-        if not (found := latest_checkpoint(path) if path.is_dir() else path) or not found.is_file():
+        if not (file := latest_checkpoint(path) if path.is_dir() else path) or not file.is_file():
             raise InputError(
                 f"{model} is not a trained model. Give a run folder that holds a checkpoint, a "
                 f"checkpoint file, or one of: {', '.join(built_in)}."
             )
-        return cls.from_contents(read_weight_file(str(found)), str(model))
+        return cls.from_contents(read_weight_file(str(file)), str(model))
 
     @classmethod
     def load_trained(cls, model: PathLike) -> Self:
-        """As `load`, but a run folder stands for its final model, so the run must have finished."""
+        """Read a checkpoint as `load` does, but refuse the folder of an unfinished run."""
         checkpoint = cls.load(model)
         if checkpoint.finished:
             return checkpoint
@@ -158,10 +162,12 @@ class Checkpoint:
 
 
 def built_in_models() -> dict[str, Path]:
+    """Return the file of each model that comes with probdet, by its name."""
     return {file.stem: file for file in BUILT_IN.glob("*.pth")}
 
 
 def latest_checkpoint(folder: PathLike) -> Path | None:
+    """Return the last checkpoint file of a run folder, or None if it has none."""
     pointer = Path(folder) / _POINTER
     if pointer.is_file():
         return pointer.with_name(Path(pointer.read_text().strip()).name)
@@ -169,7 +175,7 @@ def latest_checkpoint(folder: PathLike) -> Path | None:
 
 
 def fingerprint(state: State) -> str:
-    """Tells one model from another, for calibrations and certificates."""
+    """Return a short hash of the weights, by which calibrations and certificates know a model."""
     digest = hashlib.sha256()
     for key in sorted(state):
         digest.update(state[key].detach().cpu().contiguous().numpy())
