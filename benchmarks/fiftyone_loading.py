@@ -18,29 +18,34 @@ def samples(gt: GroundTruth) -> list[fo.Sample]:
     ]
 
 
-def ours(gt: GroundTruth, predictions: Predictions) -> fo.Dataset:
-    """Also computes the fields, and writes the overlay, the summaries and the saved views."""
+def load_with_probdet(gt: GroundTruth, predictions: Predictions) -> fo.Dataset:
+    """Load the detections, and also compute their fields and write the overlay and views."""
     dataset = fo.Dataset()
     dataset.add_samples(samples(gt), progress=False)
     add_predictions(dataset, predictions)
     return dataset
 
 
-def usual(gt: GroundTruth, fields: list[list[dict]]) -> None:
+def load_with_add_samples(gt: GroundTruth, fields: list[list[dict]]) -> None:
     made = samples(gt)
-    for sample, own in zip(made, fields, strict=True):
-        sample["predictions"] = fo.Detections(detections=[fo.Detection(**values) for values in own])
+    for sample, labels in zip(made, fields, strict=True):
+        sample["predictions"] = fo.Detections(
+            detections=[fo.Detection(**values) for values in labels]
+        )
     fo.Dataset().add_samples(made, progress=False)
 
 
 def compare(images: int) -> None:
     gt, predictions = make_workload(images)
-    stored = ours(gt, predictions).values("predictions.detections")
+    stored = load_with_probdet(gt, predictions).values("predictions.detections")
     fields = [
-        [{k: v for k, v in label.to_dict().items() if k[0] != "_"} for label in own]
-        for own in stored
+        [{k: v for k, v in label.to_dict().items() if k[0] != "_"} for label in labels]
+        for labels in stored
     ]
-    jobs = {"add_samples": lambda: usual(gt, fields), "probdet": lambda: ours(gt, predictions)}
+    jobs = {
+        "add_samples": lambda: load_with_add_samples(gt, fields),
+        "probdet": lambda: load_with_probdet(gt, predictions),
+    }
     seconds = median_seconds(jobs, repeats=1)
     rates = ", ".join(f"{name} {len(predictions) / value:.0f}/s" for name, value in seconds.items())
     ratio = seconds["add_samples"] / seconds["probdet"]

@@ -1,4 +1,4 @@
-"""Write images with boxes, and ellipses that show how far each corner may be off.
+"""Write images with boxes, and lines that show how far each edge may be off.
 
 example:
   probdet draw predictions.parquet --images images/ --out drawn/
@@ -13,7 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument(
-        "--gt", help="annotations, if the predictions do not name images and classes"
+        "--gt",
+        help="annotations, whose boxes are drawn in white; plain results need them for names",
     )
     options.add_score_threshold(parser, 0.5)
     parser.add_argument("--limit", type=int, metavar="N", help="draw only the first N images")
@@ -28,6 +29,6 @@ def run(args: Namespace) -> int:
     written, skipped = draw_all(
         args.predictions, args.out, args.images, gt, args.score_threshold, args.limit
     )
-    unreadable = f"; skipped {skipped} unreadable" if skipped else ""
-    print(f"Drew {written} images in {args.out}{unreadable}.")
+    remark = f"; skipped {skipped} missing, unreadable or of the wrong size" if skipped else ""
+    print(f"Drew {written} images in {args.out}{remark}.")
     return int(skipped > 0)

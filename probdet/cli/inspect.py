@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
         signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
 
     from probdet.visualization.fiftyone import load
-    from probdet.visualization.fiftyone.app import serve
+    from probdet.visualization.fiftyone.servers import serve
 
     dataset = load(
         predictions,

@@ -170,7 +170,8 @@ class BoxDistribution(ABC):
         """Return lines that show the uncertainty on a picture.
 
         Unless a family says otherwise, they are an error bar across the middle of each edge, which
-        spans that edge's part of the 90% region.
+        spans that edge's part of the 90% region. The cap on each end grows with its distance from
+        the edge, so that a doubtful side stands out and a sure one stays quiet.
 
         Returns:
             What the lines mean, for a key; and (N, lines, points, 2) open polylines in pixels.
@@ -178,9 +179,11 @@ class BoxDistribution(ABC):
         low, high = self.region_bounds(0.9)
         other_axis = [1, 0, 1, 0]
         middle = ((self.box[:, :2] + self.box[:, 2:]) / 2)[:, other_axis, None]
-        cap = (0.06 * (self.box[:, 2:] - self.box[:, :2])).clip(1.5, 10)[:, other_axis, None]
+        edge_length = (self.box[:, 2:] - self.box[:, :2])[:, other_axis, None]
+        # Each bar is one stroke: along the low cap, back to its middle, across, and the high cap.
         across = np.stack([low, low, low, high, high, high], -1)
-        along = middle + cap * np.array([-1, 1, 0, 0, -1, 1])
+        half_cap = np.minimum(0.3 * abs(across - self.box[..., None]), 0.25 * edge_length)
+        along = middle + half_cap * np.array([-1, 1, 0, 0, -1, 1])
         points = np.stack([across, along], -1)
         points[:, 1::2] = points[:, 1::2, :, ::-1]  # the top and bottom edges move along y
         return "bars: 90% region", points

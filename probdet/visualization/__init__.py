@@ -1,1 +1,4 @@
-"""Plots, the HTML report, drawn images and FiftyOne."""
+"""Plots, the HTML report, drawn images and FiftyOne.
+
+Everything here asks a `BoxDistribution` what to show, and so works for any family.
+"""

@@ -1,34 +1,41 @@
-"""Boxes and corner ellipses, drawn on images."""
+"""Detections and the outlines of their uncertainty, drawn on images."""
 
 import io
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from probdet import file_kinds
 from probdet.data import read_predictions
 from probdet.data.images import ImageLike, read_image
-from probdet.data.sources import locate_predictions
+from probdet.data.sources import ImageSource, locate_predictions
 from probdet.errors import InputError
 from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.progress import progress
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.columns import rows_by_group
 from probdet.threads import map_ahead
-from probdet.visualization.regions import COLOURS, corner_ellipses, shown_region
+from probdet.visualization import style
+from probdet.visualization.labels import LabelLayout
 
 logger = logging.getLogger(__name__)
 
-_MIN_SIDE = 512  # smaller images are enlarged, so that a sigma of a pixel shows
-_CLASS_COLOURS = (*COLOURS[1:3], *COLOURS[4:7], COLOURS[3])  # those light enough for black text
-
-_font = cache(ImageFont.load_default)
+_MIN_SIDE = 512  # smaller images are enlarged, so that an error of one pixel shows
+_FAR = 1e5  # Pillow's coordinates overflow not far beyond this
+# The colours that are light enough for black text.
+_CLASS_COLOURS = (
+    style.ORANGE,
+    style.GREEN,
+    style.PURPLE,
+    style.SKY_BLUE,
+    style.YELLOW,
+    style.VERMILION,
+)
+_RIM_COLOUR = "#101010"
 
 
 def draw(
@@ -38,61 +45,100 @@ def draw(
     window: tuple[float, float, float, float] | None = None,
     side: int | None = None,
 ) -> Image.Image:
-    """One image with all of `predictions`, and any true boxes (M, 4) in white.
+    """Draw detections and their uncertainty on a copy of one image.
+
+    Only lines and labels are drawn, so the image keeps its colours everywhere else.
 
     Args:
-        window: corners of the part to show.
-        side: the length of the result's longer side.
+        image: a path, a PIL image, or an (H, W, 3) RGB array.
+        predictions: this image's detections. All are drawn, whatever their scores.
+        true_boxes: (M, 4) corners in pixels, which are drawn in white.
+        window: the corners of the part to show, in pixels. By default, the whole image.
+        side: the length of the result's longer side. By default the window's, but at least 512.
+
+    Returns:
+        An RGB picture, with a key to its lines.
+
+    Example:
+        >>> one, box = np.array([1]), np.array([[100.0, 80, 300, 240]])
+        >>> detection = Predictions(one, one, np.array([0.9]), box, 25 * np.eye(4)[None])
+        >>> draw(np.zeros((480, 640, 3), np.uint8), detection).size
+        (640, 480)
     """
     picture = Image.fromarray(read_image(image))
     window = window or (0, 0, *picture.size)
     size = np.subtract(window[2:], window[:2])
     scale = (side or max(_MIN_SIDE, size.max())) / size.max()
     picture = picture.resize(tuple((size * scale).round().clip(min=1).astype(int)), box=window)
-    pen, width = ImageDraw.Draw(picture, "RGBA"), max(2, round(max(picture.size) / 400))
-    font = _font(6 * width + 1)
+    pen, line_width = ImageDraw.Draw(picture), max(2, round(max(picture.size) / 400))
 
-    def place(points: np.ndarray) -> list[float]:
-        return ((points.reshape(-1, 2) - window[:2]) * scale).clip(-1e5, 1e5).ravel().tolist()
+    def on_picture(points: np.ndarray) -> np.ndarray:
+        """Map (..., 2) points, or (..., 4) boxes, from the image to the picture."""
+        origin = np.tile(window[:2], points.shape[-1] // 2)
+        return ((points - origin) * scale).clip(-_FAR, _FAR).round()
 
-    for box in () if true_boxes is None else true_boxes:
-        pen.rectangle(place(box), outline="white", width=width)
-    found = predictions[np.argsort(predictions.score)]  # the best on top
-    colours = [ImageColor.getrgb(_colour(name, found)) for name in found.class_name]
-    if found.covariance is not None and len(found):
-        region = shown_region(found.metadata)
-        ellipses = corner_ellipses(found.mean, found.covariance, region.radius)
-        for pair, colour in zip(ellipses, colours, strict=True):
-            for ellipse in pair:
-                pen.polygon(place(ellipse), fill=(*colour, 60), outline=colour)
-        _label(pen, (0, picture.height), f"ellipses: {region.name}", (255, 255, 255), font)
-    review = ~found.extras.get("accepted", np.ones(len(found), bool))
-    for row, (name, colour) in enumerate(zip(found.class_name, colours, strict=True)):
-        x1, y1, x2, y2 = place(found.mean[row])
-        pen.rectangle((x1, y1, x2, y2), outline=colour, width=width)
-        text = f"{name:.40} {found.score[row]:.2f}" + " review" * bool(review[row])
-        # Below the box's left end, which is clear of both ellipses.
-        _label(pen, (max(x1, 0), min(y2 + 8 * width, picture.height)), text, colour, font)
+    key = []
+    predictions = predictions[np.argsort(-predictions.score, kind="stable")]
+    boxes, colours = on_picture(predictions.mean), _class_colours(predictions)
+    outlines = np.zeros((len(predictions), 0, 1, 2))
+    if len(predictions) and (distribution := predictions.distribution) is not None:
+        meaning, outlines = distribution.outline()
+        outlines = on_picture(outlines)
+        key.append(meaning)
+
+    if true_boxes is not None and len(true_boxes):
+        key.append("white: true boxes")
+        for box in on_picture(np.asarray(true_boxes)):
+            _draw_lines(pen, _sides(box), "white", line_width // 2)
+    # The highest scores come last, on top, and no box hides another's outline.
+    for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
+        pen.line(_sides(box).ravel().tolist(), colour, line_width)
+    for outline, colour in zip(outlines[::-1], colours[::-1], strict=True):
+        _draw_lines(pen, outline, colour, line_width)
+
+    layout = LabelLayout(picture, 5 * line_width + 1, key)
+    layout.avoid(outlines.reshape(-1, outlines.shape[2], 2))
+    accepted = predictions.extras.get("accepted", np.ones(len(predictions), bool))
+    for row, name in enumerate(predictions.class_name):
+        suffix = f"{predictions.score[row]:.2f}" + ("" if accepted[row] else " review")
+        layout.add(name, suffix, boxes[row], colours[row])
+    layout.paint()
     return picture
 
 
-def _colour(name: str, predictions: Predictions) -> str:
-    classes = predictions.metadata.classes
-    index = classes.names.index(name) if classes else zlib.crc32(name.encode())
-    return _CLASS_COLOURS[index % len(_CLASS_COLOURS)]
+def _sides(box: np.ndarray) -> np.ndarray:
+    """Return a box (4,) as one closed polyline, (1, 5, 2)."""
+    return box[[0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(1, 5, 2)
 
 
-def _label(
-    pen: ImageDraw.ImageDraw,
-    corner: tuple[float, float],
-    text: str,
-    colour: tuple[int, ...],
-    font: Any,
-) -> None:
-    text = " ".join(text.split())
-    left, top, right, _ = pen.textbbox(corner, text, font, "ld")
-    pen.rectangle((left, top - 2, right + 4, corner[1]), fill=(*colour, 215))
-    pen.text((corner[0] + 2, corner[1]), text, "black", font, "ld")
+def _draw_lines(pen: ImageDraw.ImageDraw, lines: np.ndarray, colour: str, width: int) -> None:
+    """Draw polylines (lines, points, 2) with a dark rim, which shows them on any background."""
+    flat_lines = [line.ravel().tolist() for line in lines]
+    for line in flat_lines:
+        pen.line(line, _RIM_COLOUR, width + 2)
+    for line in flat_lines:
+        pen.line(line, colour, width)
+
+
+def _class_colours(predictions: Predictions) -> list[str]:
+    """Return each detection's colour, which is the same for its class in every image."""
+    classes, colours = predictions.metadata.classes, []
+    for name in predictions.class_name:
+        index = classes.names.index(name) if classes else zlib.crc32(name.encode())
+        colours.append(_CLASS_COLOURS[index % len(_CLASS_COLOURS)])
+    return colours
+
+
+def read_listed_image(source: ImageSource, row: int) -> np.ndarray:
+    """Return one of `source`'s images as an (H, W, 3) RGB array.
+
+    Raises:
+        InputError: if it is missing or unreadable, or if its size is not the listed one, since
+            boxes would then be drawn in the wrong place.
+    """
+    images = source.images
+    size = int(images.width[row]), int(images.height[row])
+    return read_image(source.folder / images.file_name[row], size)
 
 
 def draw_all(
@@ -103,35 +149,59 @@ def draw_all(
     score_threshold: float = 0.5,
     limit: int | None = None,
 ) -> tuple[int, int]:
-    """Write a JPEG for each image. Returns the numbers written and skipped."""
-    predictions, source, image = locate_predictions(read_predictions(predictions), gt, images)
-    shown = predictions.score >= score_threshold
-    predictions, rows = predictions[shown], rows_by_group(image[shown], len(source))[:limit]
-    names = source.images.file_name[: len(rows)]
-    paths = [Path(out) / f"{stem}{file_kinds.DRAWING_SUFFIX}" for stem in _stems(names)]
+    """Write each image as a JPEG with its detections drawn on it.
+
+    An image that is missing, unreadable or not of its listed size is skipped, with a warning.
+
+    Args:
+        predictions: a prediction file, or its contents.
+        out: the folder to write to.
+        images: the image folder. By default, it is sought near the annotations or predictions.
+        gt: annotations. Their boxes are drawn too, and they name plain results' files and classes.
+        score_threshold: the lowest score that is drawn.
+        limit: how many images to draw, from the first. By default, all.
+
+    Returns:
+        The numbers of images written and skipped.
+    """
+    given = read_predictions(predictions)
+    located, source, image_rows = locate_predictions(given, gt, images)
+    if len(located) < len(given):
+        logger.warning("Left out %d detections on unannotated images.", len(given) - len(located))
+    above_threshold = located.score >= score_threshold
+    shown = located[above_threshold]
+    detection_rows = rows_by_group(image_rows[above_threshold], len(source))
+    object_rows = [] if gt is None else rows_by_group(gt.image, len(source))
+
+    stems = _output_stems(source.images.file_name[:limit])
+    paths = [Path(out) / f"{stem}{file_kinds.DRAWING_SUFFIX}" for stem in stems]
     originals = (source.folder / name for name in source.images.file_name)
     check_outputs([(path, file_kinds.DRAWING) for path in paths], originals)
 
-    def write(job: tuple[str, Path, np.ndarray]) -> bool:
-        name, path, own = job
+    def write(row: int) -> bool:
         try:
-            picture = draw(source.folder / name, predictions[own])
+            pixels = read_listed_image(source, row)
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return False
-        picture.save(encoded := io.BytesIO(), "JPEG", quality=92, subsampling=0)
-        write_bytes(path, encoded.getvalue(), file_kinds.DRAWING)
+        true_boxes = None
+        if gt is not None:
+            pixels_per_unit = np.tile(pixels.shape[1::-1], 2) if gt.relative else 1
+            true_boxes = gt.box[object_rows[row]] * pixels_per_unit
+        picture, encoded = draw(pixels, shown[detection_rows[row]], true_boxes), io.BytesIO()
+        picture.save(encoded, "JPEG", quality=92, subsampling=0)
+        write_bytes(paths[row], encoded.getvalue(), file_kinds.DRAWING)
         return True
 
-    results = map_ahead(write, zip(names, paths, rows, strict=True))
-    written = sum(progress(results, "Drawing", total=len(rows), unit="image"))
-    return written, len(rows) - written
+    outcomes = map_ahead(write, range(len(paths)))
+    written = sum(progress(outcomes, "Drawing", total=len(paths), unit="image"))
+    return written, len(paths) - written
 
 
-def _stems(names: Iterable[str]) -> Iterator[str]:
-    """Distinct, and without folders: the names come from a file, and must not lead elsewhere."""
+def _output_stems(file_names: Iterable[str]) -> Iterator[str]:
+    """Yield distinct stems without folders, since names from a file must not lead elsewhere."""
     taken = set[str]()
-    for name in names:
+    for name in file_names:
         stem = "_".join(part for part in PurePosixPath(name).parts if part not in ("/", ".."))
         stem = stem.removesuffix(".jpg")
         while stem in taken:

@@ -1,4 +1,7 @@
-"""The report's plots, as Matplotlib figures. Each takes a `Report`, or several by name."""
+"""The report's plots, as Matplotlib figures.
+
+Those that take `reports` accept one `Report`, or several by name, which they overlay.
+"""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -6,30 +9,271 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from probdet import distributions, file_kinds
-from probdet.distributions import gaussian
+from probdet.distributions.gaussian import negative_log_likelihood
 from probdet.errors import InputError
 from probdet.evaluation import Report
 from probdet.evaluation.matching.partitions import PARTITIONS
 from probdet.evaluation.metrics.calibration_errors import equal_mass_bins
-from probdet.evaluation.metrics.scores import residuals
 from probdet.evaluation.report import detection_results
 from probdet.evaluation.severity import Sweep
 from probdet.evaluation.tables import LABELS
 from probdet.files import PathLike, write_bytes
-from probdet.visualization.plot_style import finished, line_style, new_plot, plain_ticks, relabelled
-from probdet.visualization.regions import COLOURS
+from probdet.visualization.style import COLOURS, font_families, printable
 
 if TYPE_CHECKING:
     from probdet.calibration.risk import RiskReport
 
 Reports = Report | Mapping[str, Report]
+LineStyle = dict[str, Any]
 
-_BINS = 12
-_UNITS = {"reg_energy": "px", "coverage_90": "share"}
-_UNITS |= dict.fromkeys(("cls_nll", "reg_nll", "reg_entropy"), "nats")
+_MAX_BINS, _MIN_POINTS_PER_BIN = 12, 10
+_MARKERS = "os^Dv<>P"
+_CENTRAL_SHARE = 0.6827  # which makes the half-width of a Gaussian's interval its sigma
+_UNITS = {
+    "reg_energy": "px",
+    "coverage_90": "share",
+    "cls_nll": "nats",
+    "reg_nll": "nats",
+    "reg_entropy": "nats",
+}
+
+
+def class_reliability(reports: Reports) -> Figure:
+    """Plot how often detections are correct against their scores, in bins of equal size.
+
+    Args:
+        reports: only their detections at or above the score threshold count.
+
+    Returns:
+        A figure whose curve lies below the diagonal where scores are too high.
+
+    Example:
+        >>> class_reliability(report).savefig("scores.png")  # doctest: +SKIP
+    """
+    figure, axes = _new_plot("Class reliability", "score (probability)", "share that is correct")
+    for report, style in _with_styles(reports):
+        results = detection_results(report)
+        scores = report.details.kept.score[results["detection"]]
+        judged = results["not_ignored"]
+        if judged.any():
+            bins = equal_mass_bins(np.sort(scores[judged]), scores[judged & results["correct"]])
+            axes.plot(*bins[1:], **style)
+    _finish(axes, diagonal=(0, 1))
+    return figure
+
+
+def box_reliability(reports: Reports) -> Figure:
+    """Plot the share of true boxes that a region holds against the share that it states.
+
+    Args:
+        reports: only their detections that are matched to an object count.
+
+    Returns:
+        A figure whose curve lies below the diagonal where regions are too small.
+
+    Example:
+        >>> box_reliability({"raw": raw, "calibrated": calibrated})  # doctest: +SKIP
+    """
+    figure, axes = _new_plot(
+        "Box reliability", "stated share of a region", "share of true boxes inside"
+    )
+    stated = np.arange(100) / 100
+    for report, style in _with_styles(reports):
+        if report.matched["coverage_90"] is None:
+            continue
+        levels = report.details.scores["region_level"][report.details.on_object]
+        levels = np.sort(levels[np.isfinite(levels)])
+        axes.plot(stated, levels.searchsorted(stated, "right") / len(levels), markevery=10, **style)
+    _finish(axes, diagonal=(0, 1))
+    return figure
+
+
+def entropy_by_partition(reports: Reports) -> Figure:
+    """Plot the box entropy of true positives, duplicates, localization errors and false positives.
+
+    Args:
+        reports: only their detections at or above the score threshold count.
+
+    Returns:
+        A figure of medians, quartiles and whiskers at 5% and 95%. Mistakes should lie higher.
+
+    Example:
+        >>> entropy_by_partition(report).savefig("entropy.png")  # doctest: +SKIP
+    """
+    figure, axes = _new_plot("Entropy by partition", "", "box entropy (nats)")
+    styled = list(_with_styles(reports))
+    for index, (report, style) in enumerate(styled):
+        results = detection_results(report)
+        has_entropy = np.isfinite(results["entropy"])
+        offset = 0.6 * (index - (len(styled) - 1) / 2) / len(styled)
+        for position, partition in enumerate(PARTITIONS):
+            entropies = results["entropy"][has_entropy & (results["partition"] == partition)]
+            if not len(entropies):
+                continue
+            x = position + offset
+            low, first, median, third, high = np.quantile(entropies, [0.05, 0.25, 0.5, 0.75, 0.95])
+            axes.vlines([x, x], [low, first], [high, third], style["color"], linewidths=[1, 9])
+            axes.plot(x, median, markerfacecolor="white", linestyle="", **style)
+            style["label"] = None  # each report is in the legend once
+    axes.set_xticks(range(len(PARTITIONS)), [name.replace("_", "\n") for name in PARTITIONS])
+    axes.set_xlim(-0.5, len(PARTITIONS) - 0.5)
+    _finish(axes)
+    return figure
+
+
+def entropy_against_iou(reports: Reports) -> Figure:
+    """Plot the box entropy against the IoU with the nearest object.
+
+    Args:
+        reports: only their detections that overlap an object count.
+
+    Returns:
+        A figure of the median and the quartiles, which should fall as the IoU rises.
+
+    Example:
+        >>> entropy_against_iou(report).savefig("entropy.png")  # doctest: +SKIP
+    """
+    figure, axes = _new_plot(
+        "Entropy against IoU", "IoU with the nearest object", "box entropy (nats)"
+    )
+    for report, style in _with_styles(reports):
+        results = detection_results(report)
+        has_object = results["object"] >= 0
+        iou, (low, median, high) = _binned_quantiles(
+            results["iou"][has_object], results["entropy"][has_object], [0.25, 0.5, 0.75]
+        )
+        if len(iou):
+            axes.fill_between(iou, low, high, color=style["color"], alpha=0.15, linewidth=0)
+            axes.plot(iou, median, **style)
+    _finish(axes)
+    return figure
+
+
+def error_against_sigma(reports: Reports) -> Figure:
+    """Plot the edges' real errors against their predicted spread.
+
+    The spread is half the width of an edge's central 68% interval, which for a Gaussian is sigma.
+    Errors are measured from the middle of that interval, so 68% should be within the spread.
+
+    Args:
+        reports: only their detections that are matched to an object count.
+
+    Returns:
+        A figure whose curve lies above the diagonal where the spread is too small.
+
+    Example:
+        >>> error_against_sigma(report).savefig("errors.png")  # doctest: +SKIP
+    """
+    figure, axes = _new_plot(
+        "Error against sigma",
+        "sigma, as half of an edge's 68% interval (px)",
+        "error that 68% stay within (px)",
+    )
+    for report, style in _with_styles(reports):
+        kept, matches = report.details.kept, report.details.matches[report.details.on_object]
+        distribution = kept[matches.detection].distribution
+        if distribution is None:
+            continue
+        low = distribution.edge_quantile((1 - _CENTRAL_SHARE) / 2)
+        high = distribution.edge_quantile((1 + _CENTRAL_SHARE) / 2)
+        spread, error = (high - low) / 2, abs(kept.gt.box[matches.object] - (low + high) / 2)
+        x, [y] = _binned_quantiles(spread[spread > 0], error[spread > 0], [_CENTRAL_SHARE])
+        if len(x):
+            axes.loglog(x, y, **style)
+            _use_plain_ticks(axes.xaxis, axes.yaxis)
+    _finish(axes, diagonal=axes.get_xlim())
+    return figure
+
+
+def severity_curves(sweep: Sweep) -> Figure:
+    """Plot each of a sweep's scores against the severity of the corruptions.
+
+    Args:
+        sweep: the reports on clean and on corrupted images.
+
+    Returns:
+        A figure with one panel for each score.
+
+    Example:
+        >>> severity_curves(sweep).savefig("severity.png")  # doctest: +SKIP
+    """
+    figure, severities = Figure((10, 5), layout="constrained"), list(sweep.reports)
+    for panel, (name, values) in enumerate(sweep.curves().items(), 1):
+        axes = figure.add_subplot(2, 4, panel)
+        title, unit = LABELS.get(name, name), _UNITS.get(name, "0 to 1")
+        _style_axes(axes, title, "severity (0 is clean)", unit)
+        axes.plot(severities, np.array(values, float), **_line_style(0, ""))
+        axes.set_xticks(severities)
+    return figure
+
+
+def risk_coverage(report: "RiskReport") -> Figure:
+    """Plot the share of accepted detections that is wrong against the share that is accepted.
+
+    Args:
+        report: the risks of each order in which detections may be accepted.
+
+    Returns:
+        A figure with a curve and its confidence band for each order. Lower is better.
+
+    Example:
+        >>> risk_coverage(risk_report).savefig("risk.png")  # doctest: +SKIP
+    """
+    figure, axes = _new_plot(
+        "Risk against coverage", "share of detections accepted", "share of those that is wrong"
+    )
+    orders = [name for name in report.orders if name != "difference"]
+    for index, name in enumerate(orders):
+        style, points = _line_style(index, f"by {name}"), report.orders[name]["risk"]
+        risk, low, high = np.array([list(point.values()) for point in points]).T
+        axes.fill_between(
+            report.coverages, low, high, color=style["color"], alpha=0.15, linewidth=0
+        )
+        axes.plot(report.coverages, risk, markevery=5, **style)
+    _finish(axes)
+    return figure
+
+
+def loss_penalties() -> Figure:
+    """Plot what each training loss charges for a wrong sigma, on errors from N(0, I).
+
+    Returns:
+        A figure of each loss above its minimum, scaled to be 1 at twice the true sigma.
+
+    Example:
+        >>> len(loss_penalties().axes[0].lines)
+        3
+    """
+    figure, axes = _new_plot(
+        "The price of a wrong sigma",
+        "predicted sigma / true sigma",
+        "extra loss, against that at twice the sigma",
+    )
+    errors = np.random.default_rng(0).normal(size=(4000, 4))
+    errors /= errors.std(0)
+    outer_products = errors[:, :, None] * errors[:, None]
+    losses = {
+        "energy score": lambda factor: distributions.LOSSES["energy"](errors, factor, 0 * errors),
+        "NLL": lambda factor: negative_log_likelihood(errors, factor),
+        # Without the training loss's divisor, which only scales the gradient.
+        "moment matching": lambda factor: ((factor**2 - outer_products) ** 2).sum((1, 2)),
+    }
+    ratios = 2.0 ** np.linspace(-3, 3, 49)
+    for index, (name, loss) in enumerate(losses.items()):
+        mean_loss = np.array([loss(ratio * np.eye(4)).mean() for ratio in ratios])
+        extra = mean_loss - mean_loss.min()
+        extra /= np.interp(2, ratios, extra)
+        axes.semilogx(ratios, extra, markevery=4, **_line_style(index, name))
+    axes.set_ylim(0, 10)
+    _use_plain_ticks(axes.xaxis)
+    _finish(axes)
+    return figure
 
 
 def plot_format(path: PathLike) -> str:
@@ -41,7 +285,12 @@ def plot_format(path: PathLike) -> str:
 
 
 def save(figure: Figure, path: PathLike) -> None:
-    """Write a figure, marked as probdet's so that a later plot may replace it."""
+    """Write a figure, marked as probdet's so that a later plot may replace it.
+
+    Args:
+        figure: any Matplotlib figure.
+        path: its extension gives the format.
+    """
     extension, encoded = plot_format(path), io.BytesIO()
     mark: dict[str, Any] = {"metadata": {"Creator": file_kinds.PLOT_CREATOR}}
     if extension in ("jpg", "jpeg"):
@@ -50,153 +299,59 @@ def save(figure: Figure, path: PathLike) -> None:
     write_bytes(path, encoded.getvalue(), file_kinds.PLOT)
 
 
-def _each(reports: Reports) -> Iterator[tuple[Report, dict[str, Any]]]:
-    named = {"": reports} if isinstance(reports, Report) else reports
-    return ((report, line_style(index, name)) for index, (name, report) in enumerate(named.items()))
-
-
-def _binned(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Runs of equal length along x."""
+def _binned_quantiles(
+    x: np.ndarray, y: np.ndarray, levels: list[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (B,) medians of x and the (levels, B) quantiles of y, in equal bins along x."""
     rows = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
-    parts = np.array_split(rows[np.argsort(x[rows])], np.clip(len(rows) // 10, 1, _BINS))
-    return [(x[part], y[part]) for part in parts if len(part)]
+    if not len(rows):
+        return np.zeros(0), np.zeros((len(levels), 0))
+    bin_count = np.clip(len(rows) // _MIN_POINTS_PER_BIN, 1, _MAX_BINS)
+    bins = np.array_split(rows[np.argsort(x[rows])], bin_count)
+    medians = np.array([np.median(x[members]) for members in bins])
+    return medians, np.array([np.quantile(y[members], levels) for members in bins]).T
 
 
-def class_reliability(reports: Reports) -> Figure:
-    """Whether kept detections are right as often as their scores say."""
-    figure, axes = new_plot("Class reliability", "score (probability)", "share that is correct")
-    for report, style in _each(reports):
-        found = detection_results(report)
-        score = report.details.kept.score[found["detection"]]
-        correct = (found["partition"] == "true_positive") & ~found["wrong_class"]
-        if len(counted := score[found["partition"] != "ignored"]):
-            axes.plot(*equal_mass_bins(np.sort(counted), score[correct])[1:], **style)
-    return finished(figure, axes, (0, 1))
+def _with_styles(reports: Reports) -> Iterator[tuple[Report, LineStyle]]:
+    named = {"": reports} if isinstance(reports, Report) else reports
+    for index, (name, report) in enumerate(named.items()):
+        yield report, _line_style(index, name)
 
 
-def box_reliability(reports: Reports) -> Figure:
-    """How many true boxes the 4-D regions hold: the Gaussian's own, and any calibrated ones."""
-    figure, axes = new_plot(
-        "Box reliability", "stated share of a region", "share of true boxes inside"
-    )
-    radius = np.linspace(0, 4.5, 46)
-    stated = 1 - np.exp(-(radius**2) / 2) * (1 + radius**2 / 2)  # chi with 4 degrees of freedom
-    for report, style in _each(reports):
-        if report.matched["coverage_90"] is None:
-            continue
-        distance = np.sort(report.details.scores["mahalanobis"][report.details.on_object])
-        inside = distance.searchsorted(radius, "right") / len(distance)
-        axes.plot(stated, inside, markevery=4, **relabelled(style, "Gaussian radii"))
-        if report.regions_calibrated:
-            held = distance.searchsorted(report.region_radii, "right") / len(distance)
-            stars = relabelled(style, "calibrated radii", marker="*", markersize=12)
-            axes.plot(distributions.REGION_LEVELS, held, linestyle="", **stars)
-    return finished(figure, axes, (0, 1))
+def _line_style(index: int, name: str) -> LineStyle:
+    """Return a colour and a marker, so that the lines differ in black and white too."""
+    # Matplotlib hides a label that starts with "_", and reads "$" as the start of mathematics.
+    label = " " + printable(name).replace("$", r"\$") if name else None
+    colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
+    return {"color": colour, "marker": marker, "markersize": 4, "label": label}
 
 
-def entropy_by_partition(reports: Reports) -> Figure:
-    """Quartiles, with whiskers at 5% and 95%. Worse detections should be less sure."""
-    figure, axes = new_plot("Entropy by partition", "", "box entropy (nats)")
-    styled = list(_each(reports))
-    for index, (report, style) in enumerate(styled):
-        found = detection_results(report)
-        for place, name in enumerate(PARTITIONS):
-            values = found["entropy"][(found["partition"] == name) & np.isfinite(found["entropy"])]
-            if len(values):
-                x = place + 0.6 * (index - (len(styled) - 1) / 2) / len(styled)
-                low, first, median, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
-                axes.vlines([x, x], [low, first], [high, third], style["color"], linewidths=[1, 9])
-                axes.plot(x, median, markerfacecolor="white", linestyle="", **style)
-                style["label"] = None
-    axes.set_xticks(range(len(PARTITIONS)), [name.replace("_", "\n") for name in PARTITIONS])
-    axes.set_xlim(-0.5, len(PARTITIONS) - 0.5)
-    return finished(figure, axes)
+def _new_plot(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure((4.8, 3.7), layout="constrained")
+    axes = figure.add_subplot()
+    _style_axes(axes, title, x_label, y_label)
+    return figure, axes
 
 
-def entropy_against_iou(reports: Reports) -> Figure:
-    """The median and quartiles."""
-    figure, axes = new_plot(
-        "Entropy against IoU", "IoU with the nearest object", "box entropy (nats)"
-    )
-    for report, style in _each(reports):
-        found = detection_results(report)
-        rows = found["object"] >= 0
-        if bins := _binned(found["iou"][rows], found["entropy"][rows]):
-            x = [np.median(iou) for iou, _ in bins]
-            low, median, high = np.array([np.quantile(y, [0.25, 0.5, 0.75]) for _, y in bins]).T
-            axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-            axes.plot(x, median, **style)
-    return finished(figure, axes)
+def _style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
+    axes.set(title=title, xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
 
 
-def error_against_sigma(reports: Reports) -> Figure:
-    """For a Gaussian, the 68% point of the absolute error equals sigma."""
-    figure, axes = new_plot(
-        "Error against sigma", "predicted sigma of an edge (px)", "error that 68% stay within (px)"
-    )
-    for report, style in _each(reports):
-        kept, matches = report.details.kept, report.details.matches[report.details.on_object]
-        if kept.covariance is None:
-            continue
-        sigma = np.sqrt(kept.covariance.diagonal(0, 1, 2)[matches.detection].clip(min=0))
-        if bins := _binned(sigma[sigma > 0], abs(residuals(kept, matches))[sigma > 0]):
-            axes.loglog(
-                [np.median(x) for x, _ in bins], [np.quantile(y, 0.6827) for _, y in bins], **style
-            )
-            plain_ticks(axes.xaxis, axes.yaxis)
-    return finished(figure, axes, axes.get_xlim())
+def _finish(axes: Axes, diagonal: tuple[float, float] | None = None) -> None:
+    """Add the legend and the ideal line between the limits `diagonal`, or say that it is empty."""
+    if not axes.has_data():
+        axes.text(0.5, 0.5, "nothing to plot", ha="center", transform=axes.transAxes)
+    elif diagonal:
+        axes.plot(diagonal, diagonal, "--", color="grey", linewidth=1, label=" ideal", zorder=1)
+    if labels := axes.get_legend_handles_labels()[1]:
+        axes.legend(frameon=False, prop={"family": font_families("".join(labels)), "size": "small"})
 
 
-def severity_curves(sweep: Sweep) -> Figure:
-    figure = Figure((10, 5), layout="constrained")
-    for index, (name, values) in enumerate(sweep.curves().items(), 1):
-        unit = _UNITS.get(name, "0 to 1")
-        _, axes = new_plot(
-            LABELS.get(name, name), "severity (0 is clean)", unit, figure, (2, 4, index)
-        )
-        axes.plot(list(sweep.reports), np.array(values, float), **line_style(0, ""))
-        axes.set_xticks(list(sweep.reports))
-    return figure
-
-
-def risk_coverage(report: "RiskReport") -> Figure:
-    figure, axes = new_plot(
-        "Risk against coverage", "share of detections accepted", "share of those that is wrong"
-    )
-    for index, name in enumerate(name for name in report.orders if name != "difference"):
-        points = report.orders[name]["risk"]
-        value, low, high = np.array([list(point.values()) for point in points]).T
-        axes.fill_between(
-            report.coverages, low, high, color=COLOURS[index], alpha=0.15, linewidth=0
-        )
-        axes.plot(report.coverages, value, markevery=5, **line_style(index, f"by {name}"))
-    return finished(figure, axes)
-
-
-def loss_penalties() -> Figure:
-    """Each loss's expected value against sigma, above its minimum, for errors from N(0, I)."""
-    figure, axes = new_plot(
-        "The price of a wrong sigma",
-        "predicted sigma / true sigma",
-        "extra loss, against that at twice the sigma",
-    )
-    errors = np.random.default_rng(0).normal(size=(4000, 4))
-    errors /= errors.std(0)
-    ratios = 2.0 ** np.linspace(-3, 3, 49)
-    for index, (name, loss) in enumerate(_PENALTIES.items()):
-        mean = np.array([loss(errors, ratio * np.eye(4)).mean() for ratio in ratios])
-        extra = mean - mean.min()
-        axes.semilogx(
-            ratios, extra / np.interp(2, ratios, extra), markevery=4, **line_style(index, name)
-        )
-    axes.set_ylim(0, 10)
-    plain_ticks(axes.xaxis)
-    return finished(figure, axes)
-
-
-_PENALTIES = {
-    "energy score": lambda r, factor: distributions.LOSSES["energy"](r, factor, 0 * r),
-    "NLL": gaussian.negative_log_likelihood,
-    # Without the training loss's divisor, which only scales the gradient.
-    "moment matching": lambda r, s: ((s**2 - r[:, :, None] * r[:, None]) ** 2).sum((1, 2)),
-}
+def _use_plain_ticks(*logarithmic_axes: Axis) -> None:
+    """Write 1, 2, 5, 10 on these axes, and not powers of ten."""
+    for axis in logarithmic_axes:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+        axis.set_minor_formatter(ticker.NullFormatter())

@@ -9,16 +9,17 @@ import numpy as np
 import psutil
 import pytest
 from conftest import own_database
+from data.test_open_images import in_open_images_layout
 from PIL import Image
 from reference import assert_same_predictions
-from test_open_images import in_open_images_layout
+from test_drawing import lopsided_mixture
 
 import probdet
 from probdet.structures import Metadata, Predictions
 
 
 @pytest.fixture(scope="module")
-def found(scenes):
+def predictions(scenes):
     """Objects 0 and 1 are missed, 2 is found twice, 3 gets the wrong class; one box is stray."""
     gt = probdet.read_ground_truth(scenes["test"])
     rows = np.r_[2 : len(gt), 2, 4]
@@ -31,8 +32,8 @@ def found(scenes):
     return Predictions(gt.image[rows], label + 1, score, mean, covariance, probs, extras, metadata)
 
 
-def test_views_fields_and_reading_back(bridge, found, scenes):
-    dataset = bridge.load(found, scenes["test"], score_threshold=0.5)
+def test_views_fields_and_reading_back(bridge, predictions, scenes):
+    dataset = bridge.load(predictions, scenes["test"], score_threshold=0.5)
 
     def count(view, field="predictions"):
         return dataset.load_saved_view(f"predictions: {view}").count(f"{field}.detections")
@@ -46,8 +47,8 @@ def test_views_fields_and_reading_back(bridge, found, scenes):
     }
     assert {view: count(view) for view in wanted} == wanted
     assert count("missed", "ground_truth") == dataset.sum("predictions_missed") == 2
-    assert count("for review") == (found.score <= 0.8).sum()
-    assert count("most uncertain") == pytest.approx(len(found) / 10, abs=1)
+    assert count("for review") == (predictions.score <= 0.8).sum()
+    assert count("most uncertain") == pytest.approx(len(predictions) / 10, abs=1)
     for name in (
         "partition",
         "iou",
@@ -59,7 +60,7 @@ def test_views_fields_and_reading_back(bridge, found, scenes):
     ):
         assert dataset.has_field(f"predictions.detections.{name}")
     assert dataset.first().predictions.detections[0].iou > 0.9
-    assert_same_predictions(bridge.read_predictions(dataset), found, 1e-8)
+    assert_same_predictions(bridge.read_predictions(dataset), predictions, 1e-8)
 
     patches = dataset.to_patches("predictions")
     similar = patches.sort_by_similarity(
@@ -68,23 +69,44 @@ def test_views_fields_and_reading_back(bridge, found, scenes):
     assert similar.distinct("predictions.label") == [patches.first().predictions.label]
 
 
-def test_running_again_destroys_nothing(bridge, found, scenes):
+def test_a_mixture_travels_there_and_back(bridge, predictions, scenes):
+    from fiftyone import ViewField as F
+
+    scale = np.linspace(0.1, 1, len(predictions))
+    mixed = predictions.with_distribution(lopsided_mixture(predictions.mean, scale))
+    dataset = bridge.load(mixed, scenes["test"], score_threshold=0.5)
+    again = bridge.read_predictions(dataset)
+    assert_same_predictions(again, mixed, 1e-8)
+    np.testing.assert_allclose(again.distribution.interval(0.9), mixed.distribution.interval(0.9))
+    report = bridge.evaluate(dataset, "predictions", "ground_truth")
+    assert report.matched == pytest.approx(probdet.evaluate(scenes["test"], mixed).matched)
+    nothing = bridge.read_predictions(dataset.filter_labels("predictions", F("confidence") > 1))
+    assert nothing.distribution.interval(0.9)[0].shape == (0, 4)
+
+    outward = (mixed.distribution.interval(0.9)[1] - mixed.mean)[:, 2]
+    doubtful = dataset.filter_labels("predictions", F("high_right") > 20)
+    assert 0 < doubtful.count("predictions.detections") == (outward > 20).sum() < len(mixed)
+    assert not [path for path in dataset.get_field_schema(flat=True) if "mixture" in path]
+    assert dataset.distinct("predictions_uncertainty.polylines.region") == ["bars: 90% region"]
+
+
+def test_running_again_destroys_nothing(bridge, predictions, scenes):
     import fiftyone as fo
 
-    dataset = bridge.load(found[:20], images=scenes["test"].parent, name="mine")
+    dataset = bridge.load(predictions[:20], images=scenes["test"].parent, name="mine")
     dataset.limit(1).tag_samples("checked")
     assert dataset.persistent
     assert bridge.load(
-        found[:20], images=scenes["test"].parent, name="mine"
+        predictions[:20], images=scenes["test"].parent, name="mine"
     ).count_sample_tags() == {"checked": 1}
-    with pytest.raises(probdet.InputError, match="another --name"):
-        bridge.load(found[:19], images=scenes["test"].parent, name="mine")
+    with pytest.raises(probdet.InputError, match="another `name`"):
+        bridge.load(predictions[:19], images=scenes["test"].parent, name="mine")
     assert fo.load_dataset("mine").count("predictions.detections") == 20
     assert fo.config.do_not_track
 
 
 @pytest.mark.parametrize("include_id", [False, True])
-def test_an_existing_dataset(include_id, bridge, found, scenes):
+def test_an_existing_dataset(include_id, bridge, predictions, scenes):
     import fiftyone as fo
 
     files = {
@@ -97,9 +119,9 @@ def test_an_existing_dataset(include_id, bridge, found, scenes):
     )
     truth = next(name for name in ("ground_truth", "detections") if dataset.has_field(name))
     dataset.tag_labels("kept by the user", truth)
-    expected = probdet.evaluate(scenes["test"], found)
+    expected = probdet.evaluate(scenes["test"], predictions)
     for report in (
-        bridge.add_predictions(dataset, found, "model", truth),
+        bridge.add_predictions(dataset, predictions, "model", truth),
         bridge.evaluate(dataset, "model", truth),
     ):
         assert (report.counts, report.ap) == (expected.counts, pytest.approx(expected.ap))
@@ -110,9 +132,9 @@ def test_an_existing_dataset(include_id, bridge, found, scenes):
     assert dataset.count_label_tags(truth) == {
         "kept by the user": dataset.count(f"{truth}.detections")
     }
-    assert_same_predictions(bridge.read_predictions(dataset, "model"), found, 1e-8)
+    assert_same_predictions(bridge.read_predictions(dataset, "model"), predictions, 1e-8)
     with pytest.raises(probdet.InputError, match="already has a field"):
-        bridge.add_predictions(dataset, found, truth)
+        bridge.add_predictions(dataset, predictions, truth)
 
 
 def test_voc_and_open_images(bridge, data, detr_files, tmp_path):
@@ -121,9 +143,11 @@ def test_voc_and_open_images(bridge, data, detr_files, tmp_path):
     assert bridge.load(perfect, voc).sum("predictions_false_positives") == 0
 
     boxes = in_open_images_layout(detr_files[0], tmp_path, lambda image: image["file_name"][:-4])
-    found = probdet.read_predictions(detr_files[1])[:300]
-    found = found.replace(image_id=np.array([f"{i:012}" for i in found.image_id], object))
-    dataset = bridge.load(found, boxes, data / "coco/val2017")
+    predictions = probdet.read_predictions(detr_files[1])[:300]
+    predictions = predictions.replace(
+        image_id=np.array([f"{i:012}" for i in predictions.image_id], object)
+    )
+    dataset = bridge.load(predictions, boxes, data / "coco/val2017")
     expected = probdet.read_ground_truth(boxes).box
     stored = np.array(dataset.values("ground_truth.detections.bounding_box", unwind=True)).reshape(
         -1, 4
@@ -139,7 +163,7 @@ def test_challenge_ap_equals_fiftyones(bridge):
     from probdet.structures.boxes import to_xywh
     from probdet.structures.ground_truth import DatasetRules, VerifiedLabels
 
-    gt, found = make_workload(30, classes=3, detections=25)
+    gt, predictions = make_workload(30, classes=3, detections=25)
     rng = np.random.default_rng(0)
     image, label = np.nonzero(rng.random((30, 3)) < 0.5)
     absent = ~np.isin(image * 3 + label, gt.image * 3 + gt.label)
@@ -151,7 +175,7 @@ def test_challenge_ap_equals_fiftyones(bridge):
     )
     names, dataset = np.array(gt.classes.names), fo.Dataset()
     for index, image_id in enumerate(gt.images.id):
-        own, mine = gt[gt.image == index], found[found.image_id == image_id]
+        own, mine = gt[gt.image == index], predictions[predictions.image_id == image_id]
         own = type(gt).concatenate(
             [own, own[own.label == 1].replace(label=np.zeros((own.label == 1).sum(), int))]
         )
@@ -180,11 +204,13 @@ def test_challenge_ap_equals_fiftyones(bridge):
     theirs = dataset.evaluate_detections(
         "ours", "truth", method="open-images", pos_label_field="yes", neg_label_field="no"
     )
-    assert probdet.evaluate(gt, found).ap["challenge_AP"] == pytest.approx(theirs.mAP(), abs=1e-6)
+    assert probdet.evaluate(gt, predictions).ap["challenge_AP"] == pytest.approx(
+        theirs.mAP(), abs=1e-6
+    )
 
 
-def test_the_app_in_a_browser(page, found, scenes, tmp_path):
-    probdet.write_predictions(found, tmp_path / "p.parquet")
+def test_the_app_in_a_browser(page, predictions, scenes, tmp_path):
+    probdet.write_predictions(predictions, tmp_path / "p.parquet")
     command = [sys.executable, "-m", "probdet", "inspect", tmp_path / "p.parquet"]
     command += ["--gt", scenes["test"], "--no-browser"]
     env = {k: v for k, v in os.environ.items() if not k.startswith("FIFTYONE")} | own_database(

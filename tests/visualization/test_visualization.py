@@ -1,56 +1,66 @@
-import shutil
-
 import numpy as np
 import pytest
 from PIL import Image
+from test_drawing import lopsided_mixture
 from workload import make_workload
 
 import probdet
-from probdet.structures import Classes, Metadata, Predictions
+from probdet.distributions import Gaussian
+from probdet.structures import Classes, Predictions
 from probdet.visualization import figures
-from probdet.visualization.drawing import draw
 from probdet.visualization.html import write_html
-from probdet.visualization.regions import corner_ellipses, shown_region
 
 HOSTILE = "<img src=x onerror=document.title='run'>$\\oops$"
 
 
-def test_ellipses_lie_at_their_radius():
-    found = make_workload(1, detections=5)[1]
-    points = corner_ellipses(found.mean, found.covariance, 2.5)[:, 1] - found.mean[:, None, 2:]
-    np.testing.assert_allclose(
-        np.einsum("npi,nij,npj->np", points, np.linalg.inv(found.covariance[:, 2:, 2:]), points),
-        2.5**2,
-    )
+def report_on_errors_from(family, overconfidence=1):
+    """The true boxes are drawn from the predicted distribution, then moved further out."""
+    gt, _ = make_workload(1, classes=1, detections=1)
+    boxes = 3000.0 * np.indices((40, 40)).reshape(2, -1).T[:, [0, 1, 0, 1]] + [0, 0, 900, 900]
+    scale = np.geomspace(0.3, 2, len(boxes))
+    if family == "gaussian":
+        distribution = Gaussian(boxes, scale[:, None, None] ** 2 * (np.eye(4) + 0.5))
+    else:
+        distribution = lopsided_mixture(boxes, scale)
+    true = boxes + overconfidence * (distribution.sample(1, seed=0)[0] - boxes)
+    gt = gt[np.zeros(len(boxes), int)].replace(box=true, crowd=np.zeros(len(boxes), bool))
+    gt = gt.with_sizes(np.array([200_000]), np.array([200_000]))
+    ids = gt.images.id[gt.image], gt.classes.id_column[gt.label]
+    predictions = Predictions(*ids, np.full(len(gt), 0.9), boxes).with_distribution(distribution)
+    return probdet.evaluate(gt, predictions, score_threshold=0.5)
 
 
-def test_only_a_calibrated_region_is_called_90_percent():
-    assert shown_region(Metadata()).name == "2 sigma"
-    assert shown_region(Metadata(radii=(2, 7, 11))) == (7, "90% region")
+@pytest.mark.parametrize("family", ["gaussian", "mixture"])
+@pytest.mark.parametrize("overconfidence", [1, 2])
+def test_only_a_true_distribution_lies_on_the_diagonals(family, overconfidence):
+    report = report_on_errors_from(family, overconfidence)
+    stated, held = figures.box_reliability(report).axes[0].lines[0].get_data()
+    assert held[90] == pytest.approx(report.matched["coverage_90"], abs=1e-3)
+    assert (abs(held - stated).max() < 0.04) == (overconfidence == 1)
+    spread, error = figures.error_against_sigma(report).axes[0].lines[0].get_data()
+    assert (abs(np.log(error / spread).mean()) < 0.08) == (overconfidence == 1)
 
 
-def test_a_drawn_ellipse_reaches_two_sigma():
-    one = np.ones(1, int)
-    found = Predictions(
-        one, one, one * 0.9, np.array([[200.0, 200, 400, 400]]), np.diag([900.0, 25, 1, 1])[None]
-    )
-    painted = np.array(draw(np.zeros((600, 600, 3), np.uint8), found)).any(2)
-    assert (np.flatnonzero(painted[200])[0], np.flatnonzero(painted[:, 200])[0]) == pytest.approx(
-        (140, 190), abs=1
-    )
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_legend_has_no_missing_glyphs(tmp_path):
+    report = probdet.evaluate(*make_workload(3, classes=2, detections=10))
+    figures.save(figures.class_reliability({"modèle Ж 猫 ⌖": report}), tmp_path / "plot.png")
+    assert Image.open(tmp_path / "plot.png").size == (720, 555)
 
 
-def test_draw_stays_inside_its_folder(scenes, write, probdet_cli, tmp_path):
-    shutil.copy(scenes["test"].with_name("test_00000.png"), tmp_path / "a.png")
-    gt = write(
-        "data/gt.json",
-        {"images": [{"id": 1, "file_name": "../a.png"}], "categories": [{"id": 1, "name": "a\nb"}]},
-    )
-    found = write(
-        "p.json", [{"image_id": 1, "category_id": 1, "bbox": [5, 5, 50, 50], "score": 0.9}]
-    )
-    probdet_cli("draw", found, "--gt", gt, "--images", gt.parent, "--out", tmp_path / "out")
-    assert Image.open(tmp_path / "out/a.png.drawn.jpg").size == (512, 512)
+def test_the_report_names_and_counts_unusable_images(scenes, tmp_path):
+    gt = probdet.read_ground_truth(scenes["test"])
+    missing, resized, intact = gt.images.file_name[:3]
+    Image.new("RGB", (50, 40)).save(tmp_path / resized)
+    Image.open(scenes["test"].with_name(intact)).save(tmp_path / intact)
+    boxes = np.tile([0.0, 0, 2, 2], (3, 1))
+    strays = Predictions(gt.images.id[:3], np.ones(3, int), np.full(3, 0.9), boxes)
+    write_html(probdet.evaluate(gt, strays, score_threshold=0.5), tmp_path / "r.html", tmp_path)
+    html = (tmp_path / "r.html").read_text()
+    assert "on 2 images could not be shown" in html
+    assert missing in html
+    assert f"{resized} is 50x40" in html
+    assert html.count("data:image/jpeg") == 1
 
 
 @pytest.mark.parametrize(
@@ -59,11 +69,13 @@ def test_draw_stays_inside_its_folder(scenes, write, probdet_cli, tmp_path):
         lambda p: p[:0],
         lambda p: p.replace(covariance=None, probs=None),
         lambda p: p.replace(covariance=0 * p.covariance),
+        lambda p: p.with_distribution(lopsided_mixture(p.mean)),
+        lambda p: p.with_distribution(lopsided_mixture(p.mean))[:0],
     ],
 )
 def test_a_report_needs_nothing_optional(change, tmp_path):
-    gt, found = make_workload(5, classes=2, detections=10)
-    write_html(probdet.evaluate(gt, change(found)), tmp_path / "r.html")
+    gt, predictions = make_workload(5, classes=2, detections=10)
+    write_html(probdet.evaluate(gt, change(predictions)), tmp_path / "r.html")
     assert (tmp_path / "r.html").read_text().count("data:image/png") == 5
 
 
@@ -76,7 +88,7 @@ def test_the_report_in_a_browser(page, scenes, tmp_path):
     gt = probdet.read_ground_truth(scenes["test"])
     gt = gt.replace(classes=Classes(gt.classes.ids, (HOSTILE, "green", "blue")))
     noise = np.random.default_rng(0).standard_t(2, gt.box.shape).clip(-8, 8)
-    found = Predictions(
+    predictions = Predictions(
         gt.image,
         gt.label + 1,
         np.full(len(gt), 0.9),
@@ -84,8 +96,8 @@ def test_the_report_in_a_browser(page, scenes, tmp_path):
         np.tile(np.eye(4), (len(gt), 1, 1)),
     )
     for result in (
-        probdet.compare(gt, {HOSTILE: found, "b": found}, resamples=20),
-        probdet.evaluate(gt, found),
+        probdet.compare(gt, {HOSTILE: predictions, "b": predictions}, resamples=20),
+        probdet.evaluate(gt, predictions),
     ):
         write_html(result, tmp_path / "r.html", scenes["test"].parent)
         page.goto((tmp_path / "r.html").as_uri())

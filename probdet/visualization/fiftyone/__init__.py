@@ -1,6 +1,6 @@
-"""Predictions in FiftyOne. Import this before you first use a dataset: it sees to a database."""
+"""Predictions in FiftyOne. Import this before you first use a dataset: it starts a database."""
 
-from probdet.visualization.fiftyone.database import connect
+from probdet.visualization.fiftyone.servers import connect
 
 connect()
 

@@ -16,9 +16,9 @@ from probdet.evaluation import Report
 from probdet.files import PathLike
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.columns import positions
+from probdet.visualization import style
 from probdet.visualization.fiftyone.documents import relative_boxes, sizes_of, write_labels
 from probdet.visualization.fiftyone.fields import write_predictions
-from probdet.visualization.regions import COLOURS
 
 FIELD, GT_FIELD = "predictions", "ground_truth"
 
@@ -31,9 +31,19 @@ def load(
     score_threshold: float | None = None,
     **options: Any,
 ) -> fo.Dataset:
-    """The dataset for these inputs. If it exists it is returned untouched, with its tags.
+    """Return the dataset for these inputs. If it exists, it is returned untouched, with its tags.
 
-    `options` are those of `probdet.evaluate`.
+    Args:
+        predictions: a prediction file, or its contents.
+        gt: annotations. With them, the predictions are evaluated and mistakes get saved views.
+        images: the image folder. By default, it is sought near the annotations or predictions.
+        name: the dataset's name. By default, it is made from the inputs.
+        score_threshold: the lowest score that the views show. By default the one with the best F1,
+            or 0.5 without `gt`.
+        options: are passed to `probdet.evaluate`.
+
+    Returns:
+        A persistent dataset, with the fields "predictions" and, given `gt`, "ground_truth".
     """
     truth, report = None if gt is None else read_ground_truth(gt), None
     predictions, source, image = locate_predictions(read_predictions(predictions), truth, images)
@@ -43,13 +53,13 @@ def load(
         )
 
     digest = _digest(predictions, source, report, score_threshold)
-    name = (
-        name or f"{re.sub(r'[^A-Za-z0-9]+', '-', Path(predictions.source).stem):.60}-{digest[:8]}"
-    )
+    if not name:
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(predictions.source).stem)
+        name = f"{stem:.60}-{digest[:8]}"
     if fo.dataset_exists(name):
         if (dataset := fo.load_dataset(name)).info.get("probdet_inputs") != digest:
             raise InputError(
-                f"FiftyOne has a dataset {name!r} with other contents; choose another --name."
+                f"FiftyOne has a dataset {name!r} with other contents; choose another `name`."
             )
         return dataset
 
@@ -63,7 +73,7 @@ def load(
         dataset, source.images, predictions, image, FIELD, report, gt_field, score_threshold
     )
     # The App writes labels in white, so the two labelled fields need dark colours.
-    colours = {GT_FIELD: COLOURS[0], FIELD: COLOURS[3], f"{FIELD}_uncertainty": COLOURS[6]}
+    colours = {GT_FIELD: style.BLUE, FIELD: style.VERMILION, f"{FIELD}_uncertainty": style.YELLOW}
     scheme = [{"path": path, "fieldColor": colour} for path, colour in colours.items()]
     dataset.app_config.color_scheme = fo.ColorScheme(color_by="field", fields=scheme)
     dataset.info["probdet_inputs"] = digest
@@ -75,19 +85,21 @@ def load(
 def _digest(
     predictions: Predictions, source: ImageSource, report: Report | None, threshold: float | None
 ) -> str:
-    p = predictions
-    columns = [p.image_id, p.category_id, p.score, p.mean, p.covariance, p.probs]
-    columns += [*p.extras.values(), source.images.file_name]
+    """Return a hash of all that a dataset is made from."""
+    columns: list[np.ndarray | None]
+    columns = [predictions.image_id, predictions.category_id, predictions.score, predictions.mean]
+    columns += [predictions.covariance, predictions.probs, *predictions.extras.values()]
+    columns += [source.images.file_name]
     if report is not None:
         gt = report.details.kept.gt
         columns += [gt.image, gt.label, gt.box, gt.crowd, report.details.matches.partition]
-    digest = hashlib.sha256(
-        repr((p.metadata.to_dict(), source.folder.resolve(), threshold)).encode()
-    )
-    for column in (column for column in columns if column is not None):
-        digest.update(
-            repr(column.tolist()).encode() if column.dtype == object else column.tobytes()
-        )
+    settings = (predictions.metadata.to_dict(), source.folder.resolve(), threshold)
+    digest = hashlib.sha256(repr(settings).encode())
+    for column in columns:
+        if column is None:
+            continue
+        holds_strings = column.dtype == object
+        digest.update(repr(column.tolist()).encode() if holds_strings else column.tobytes())
     return digest.hexdigest()
 
 
@@ -106,7 +118,7 @@ def _add_samples(dataset: fo.Dataset, source: ImageSource) -> None:
 
 
 def _add_ground_truth(dataset: fo.Dataset, source: ImageSource, report: Report) -> None:
-    """As it was evaluated: on Open Images, that may be in COCO's classes."""
+    """Add the objects as they were evaluated: on Open Images, that may be in COCO's classes."""
     gt = report.details.kept.gt
     image = positions(gt.images.id, source.images.id)[gt.image]
     # Open Images' boxes are in pixels only where there are detections.

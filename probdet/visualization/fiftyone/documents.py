@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import bson
@@ -17,6 +18,8 @@ from probdet.structures.columns import rows_by_group
 
 Columns = dict[str, np.ndarray]
 
+HIDDEN_PREFIX = "probdet_"
+
 _FIELD_TYPES = {"f": fo.FloatField, "i": fo.IntField, "b": fo.BooleanField, "O": fo.StringField}
 _BUILT_IN = ("label", "confidence", "closed", "filled")
 _IMAGES_PER_WRITE = 200
@@ -24,13 +27,18 @@ _MAX_DOCUMENT_BYTES = 16 << 20
 
 
 def sizes_of(images: Images, image: np.ndarray) -> np.ndarray:
-    """(N, 2) width and height."""
+    """Return the (N, 2) widths and heights of the rows `image` of `images`."""
     return np.stack([images.width, images.height], 1).clip(min=1)[image]
 
 
 def relative_boxes(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """FiftyOne's (x, y, w, h) in fractions of the image."""
+    """Return corners (N, 4) as FiftyOne's (x, y, w, h), in fractions of the `sizes` (N, 2)."""
     return to_xywh(boxes) / np.tile(sizes, 2)
+
+
+def select_rows(columns: Columns, rows: slice | np.ndarray) -> Columns:
+    """Return the same rows of every column."""
+    return {name: column[rows] for name, column in columns.items()}
 
 
 def write_labels(
@@ -41,26 +49,35 @@ def write_labels(
     image: np.ndarray,
     columns: Columns,
 ) -> None:
-    """Fill a new `Detections` or `Polylines` field. Scalar columns become filterable."""
-    container, rows = kind.__name__.lower(), rows_by_group(image, len(sample_ids))
+    """Fill a new `Detections` or `Polylines` field.
+
+    Args:
+        dataset: gets the field.
+        sample_ids: the dataset's samples.
+        field: the new field's name.
+        kind: `fo.Detections` or `fo.Polylines`.
+        image: (N,), each label's row in `sample_ids`.
+        columns: the labels' attributes, with N rows each. The App lists and filters those with one
+            value in a row, unless their names start with `HIDDEN_PREFIX`.
+    """
+    list_name, label_class = kind.__name__.lower(), kind.__name__.removesuffix("s")
+    rows = rows_by_group(image, len(sample_ids))
     if len(image):
-        first = next(_documents(kind.__name__[:-1], {k: v[:1] for k, v in columns.items()}))
+        first = next(_documents(label_class, select_rows(columns, slice(1))))
         if len(bson.encode(first)) * max(map(len, rows)) > _MAX_DOCUMENT_BYTES:
             raise _too_many_labels(dataset, sample_ids, rows, field)
     dataset.add_sample_field(field, fo.EmbeddedDocumentField, embedded_doc_type=kind)
     for name, column in columns.items():
-        if column.ndim == 1 and name not in _BUILT_IN and not name.startswith("probdet_"):
-            declare(dataset, f"{field}.{container}.{name}", column)
+        if column.ndim == 1 and name not in _BUILT_IN and not name.startswith(HIDDEN_PREFIX):
+            declare(dataset, f"{field}.{list_name}.{name}", column)
+
     for start in progress(range(0, len(rows), _IMAGES_PER_WRITE), f"Loading {field}", unit="block"):
         block = slice(start, start + _IMAGES_PER_WRITE)
-        chosen = np.concatenate(rows[block])
-        labels = _documents(
-            kind.__name__[:-1], {name: column[chosen] for name, column in columns.items()}
-        )
-        values = [
-            {"_cls": kind.__name__, container: [next(labels) for _ in own]} for own in rows[block]
-        ]
-        by_sample = dict(zip(sample_ids[block], values, strict=True))
+        documents = _documents(label_class, select_rows(columns, np.concatenate(rows[block])))
+        by_sample = {}
+        for sample_id, label_rows in zip(sample_ids[block], rows[block], strict=True):
+            labels = list(islice(documents, len(label_rows)))
+            by_sample[sample_id] = {"_cls": kind.__name__, list_name: labels}
         try:
             dataset.set_values(field, by_sample, key_field="id", validate=False)
         except (ValueError, PyMongoError, bson.InvalidDocument) as error:
@@ -73,7 +90,7 @@ def write_labels(
 def _too_many_labels(
     dataset: fo.Dataset, sample_ids: list[str], rows: list[np.ndarray], field: str
 ) -> InputError:
-    fullest = int(np.argmax([len(own) for own in rows]))
+    fullest = int(np.argmax([len(of_image) for of_image in rows]))
     [path] = dataset.select(sample_ids[fullest]).values("filepath")
     return InputError(
         f"{path}: with {len(rows[fullest])} labels in {field}, it passes FiftyOne's limit of 16 MB "
@@ -82,21 +99,23 @@ def _too_many_labels(
 
 
 def declare(dataset: fo.Dataset, path: str, column: np.ndarray) -> None:
+    """Add a field of the column's type to the schema, so that the App can filter by it."""
     dataset.add_sample_field(path, _FIELD_TYPES[column.dtype.kind])
 
 
 def to_values(column: np.ndarray) -> list[Any]:
-    """NaN becomes None, which sorts and filters as missing."""
+    """Return a column as a list. NaN becomes None, which sorts and filters as missing."""
     if column.ndim == 1 and column.dtype.kind == "f":
         column = np.where(np.isnan(column), None, column)  # type: ignore[call-overload]
     return column.tolist()
 
 
-def _documents(kind: str, columns: Columns) -> Iterator[dict[str, Any]]:
+def _documents(label_class: str, columns: Columns) -> Iterator[dict[str, Any]]:
+    """Yield each row as the document that FiftyOne would store for such a label."""
     for values in zip(*map(to_values, columns.values()), strict=True):
         yield {
             "_id": bson.ObjectId(),
-            "_cls": kind,
+            "_cls": label_class,
             "tags": [],
             **dict(zip(columns, values, strict=True)),
         }

@@ -1,14 +1,12 @@
 """Predictions, their uncertainty and their evaluation, as fields of a dataset."""
 
-import json
-from dataclasses import replace
 from typing import Any
 
 import fiftyone as fo
 import numpy as np
 
 import probdet
-from probdet.distributions import gaussian
+from probdet.distributions import BoxDistribution
 from probdet.errors import InputError
 from probdet.evaluation import Report
 from probdet.evaluation.metrics.scores import class_entropy
@@ -22,11 +20,11 @@ from probdet.visualization.fiftyone.documents import (
     Columns,
     declare,
     relative_boxes,
+    select_rows,
     sizes_of,
     to_values,
     write_labels,
 )
-from probdet.visualization.regions import corner_ellipses, shown_region
 
 DEFAULT_THRESHOLD = 0.5  # without ground truth to choose one from
 _EDGES = ("left", "top", "right", "bottom")
@@ -41,12 +39,26 @@ def add_predictions(
 ) -> Report | None:
     """Add a new label field, an overlay `<field>_uncertainty`, summary fields and saved views.
 
-    Samples are matched by file name, or else by an `image_id` or `coco_id` field. With `gt_field`,
-    the predictions are evaluated against it and its missed objects get `<field>_missed`.
+    Samples are matched by an `image_id`, `coco_id` or `open_images_id` field if there is one, and
+    otherwise by file name.
+
+    Args:
+        dataset: no field that it already has is replaced.
+        predictions: a prediction file, or its contents.
+        field: the new field's name.
+        gt_field: a `Detections` field to evaluate against. Its objects get `<field>_missed`.
+        score_threshold: the lowest score that the views show. By default the one with the best F1,
+            or 0.5 without `gt_field`.
+
+    Returns:
+        The report, or None without `gt_field`.
+
+    Example:
+        >>> report = add_predictions(dataset, "test.parquet", "model", "truth")  # doctest: +SKIP
     """
     if taken := [name for name in dataset.get_field_schema() if name in views.field_names(field)]:
         raise InputError(f"The dataset already has a field {taken[0]}; choose another `field`.")
-    predictions = reading.named(probdet.read_predictions(predictions), dataset)
+    predictions = reading.with_class_names(probdet.read_predictions(predictions), dataset)
     images = reading.images_of(dataset, predictions.metadata.images)
     image = image_index(images, predictions, f"the dataset {dataset.name}")
     report = None
@@ -54,16 +66,29 @@ def add_predictions(
         gt = reading.read_ground_truth(dataset, gt_field, images, predictions.metadata.classes)
         report = probdet.evaluate(gt, predictions, score_threshold=score_threshold)
         lengths = np.bincount(gt.image, minlength=len(images))
-        missed = np.split(missed_objects(report, gt), np.cumsum(lengths)[:-1])
+        missed = np.split(_missed_objects(report, gt), np.cumsum(lengths)[:-1])
         path = f"{gt_field}.detections.{field}_missed"
         declare(dataset, path, missed[0])
-        dataset.set_values(path, [own.tolist() for own in missed])
+        dataset.set_values(path, [of_image.tolist() for of_image in missed])
     write_predictions(dataset, images, predictions, image, field, report, gt_field, score_threshold)
     return report
 
 
 def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
-    """Evaluate a field that `add_predictions` wrote, on a dataset or a view. Changes nothing."""
+    """Evaluate a field that `add_predictions` wrote. The dataset does not change.
+
+    Args:
+        samples: a dataset, or a view of one.
+        field: the predictions' field.
+        gt_field: a `Detections` field of true boxes.
+        options: are passed to `probdet.evaluate`.
+
+    Returns:
+        The report on the samples and labels that `samples` holds.
+
+    Example:
+        >>> evaluate(dataset.match_tags("night"), "model", "ground_truth").ap  # doctest: +SKIP
+    """
     predictions = reading.read_predictions(samples, field)
     gt = reading.read_ground_truth(
         samples, gt_field, predictions.metadata.images, predictions.metadata.classes
@@ -71,8 +96,8 @@ def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
     return probdet.evaluate(gt, predictions, **options)
 
 
-def missed_objects(report: Report, gt: GroundTruth) -> np.ndarray:
-    """A mask over `gt`, which has the images that evaluation left out as well."""
+def _missed_objects(report: Report, gt: GroundTruth) -> np.ndarray:
+    """Return a mask of the missed objects of `gt`, which may have images that `report` left out."""
     mask = np.zeros(len(gt), bool)
     evaluated = positions(report.details.kept.gt.images.id, gt.images.id)
     mask[np.isin(gt.image, evaluated)] = report.details.missed
@@ -89,26 +114,30 @@ def write_predictions(
     gt_field: str | None,
     score_threshold: float | None,
 ) -> None:
-    """`images` are the samples', in order, and `image` is each detection's row among them."""
-    given = DEFAULT_THRESHOLD if score_threshold is None else score_threshold
-    threshold = (report.score_threshold or 0.0) if report else given
-    sample_ids, sizes = dataset.values("id"), sizes_of(images, image)
-    shown = _shown_columns(predictions, threshold, report)
-    stored = {
-        "bounding_box": relative_boxes(predictions.mean, sizes),
-        **reading.stored_columns(predictions),
-    }
-    write_labels(dataset, sample_ids, field, fo.Detections, image, shown | stored)
+    """Write the detections, their overlay, the images' summaries and the saved views.
 
-    if predictions.covariance is not None:
-        kept, region = shown["kept"], shown_region(predictions.metadata)
-        points = corner_ellipses(
-            predictions.mean[kept], predictions.covariance[kept], region.radius
-        )
-        overlay = {name: column[kept] for name, column in shown.items() if name in views.FILTERED}
-        overlay["region"] = np.full(kept.sum(), region.name, object)
-        overlay["points"] = (points / sizes[kept, None, None]).clip(0, 1).round(4)
-        overlay["closed"], overlay["filled"] = np.ones(kept.sum(), bool), np.zeros(kept.sum(), bool)
+    Args:
+        images: the dataset's samples, in order.
+        image: (N,), each detection's row in `images`.
+        report: the evaluation against `gt_field`, if there is one. Its threshold is then used.
+        dataset, predictions, field, gt_field, score_threshold: as in `add_predictions`.
+    """
+    if report is not None:
+        score_threshold = report.score_threshold or 0.0
+    elif score_threshold is None:
+        score_threshold = DEFAULT_THRESHOLD
+    shown = _shown_columns(predictions, score_threshold)
+    if report is not None:
+        shown |= _evaluation_columns(report, shown["kept"])
+    hidden = reading.hidden_columns(predictions)
+    sample_ids, sizes = dataset.values("id"), sizes_of(images, image)
+    boxes = {"bounding_box": relative_boxes(predictions.mean, sizes)}
+    write_labels(dataset, sample_ids, field, fo.Detections, image, shown | boxes | hidden)
+
+    if (distribution := predictions.distribution) is not None:
+        kept = shown["kept"]
+        filters = {name: column for name, column in shown.items() if name in views.OVERLAY_FILTERS}
+        overlay = select_rows(filters, kept) | _outline_columns(distribution[kept], sizes[kept])
         write_labels(
             dataset, sample_ids, f"{field}_uncertainty", fo.Polylines, image[kept], overlay
         )
@@ -118,22 +147,29 @@ def write_predictions(
     for name, column in views.summaries(shown, image, images, report).items():
         declare(dataset, f"{field}_{name}", column)
         dataset.set_values(f"{field}_{name}", to_values(column))
-    metadata = replace(predictions.metadata, images=None).to_dict()
-    dataset.info[f"probdet_{field}"] = json.dumps(
-        {"metadata": metadata, "columns": list(stored)[1:]}
-    )
-    dataset.save()
+    reading.save_description(dataset, field, predictions.metadata, hidden)
     views.save_views(dataset, field, gt_field, shown)
+
+
+def _outline_columns(distribution: BoxDistribution, image_sizes: np.ndarray) -> Columns:
+    """Return the attributes of one `Polyline` for each detection. `image_sizes` is (N, 2)."""
+    meaning, lines = distribution.outline()
+    return {
+        "region": np.full(len(lines), meaning, object),
+        "points": (lines / image_sizes[:, None, None]).clip(0, 1).round(4),
+        "closed": np.zeros(len(lines), bool),
+        "filled": np.zeros(len(lines), bool),
+    }
 
 
 def _add_similarity(
     dataset: fo.Dataset, field: str, embedding: np.ndarray, image: np.ndarray
 ) -> None:
-    """So that the App can sort objects by their likeness to a selected one. It loads no model."""
+    """Let the App sort objects by their likeness to a selected one. This loads no model."""
     from fiftyone import brain
 
-    rows = zip(dataset.values("id"), rows_by_group(image, len(dataset)), strict=True)
-    vectors = {sample: embedding[own] for sample, own in rows if len(own)}
+    by_sample = zip(dataset.values("id"), rows_by_group(image, len(dataset)), strict=True)
+    vectors = {sample_id: embedding[rows] for sample_id, rows in by_sample if len(rows)}
     brain.compute_similarity(
         dataset,
         patches_field=field,
@@ -144,24 +180,46 @@ def _add_similarity(
     )
 
 
-def _shown_columns(p: Predictions, threshold: float, report: Report | None) -> Columns:
-    columns = {"label": p.class_name, "confidence": p.score, "kept": p.score >= threshold}
-    if p.covariance is not None and p.sigma is not None:
-        columns["entropy"] = gaussian.entropy(gaussian.cholesky(p.covariance))
-        columns |= {f"sigma_{edge}": sigma for edge, sigma in zip(_EDGES, p.sigma.T, strict=True)}
-    if p.probs is not None:
-        columns["class_entropy"] = class_entropy(p.probs, p.metadata.activation == "softmax")
-    columns |= {
-        k: v for k, v in p.extras.items() if v.ndim == 1 and k.isidentifier() and k not in columns
+def _shown_columns(predictions: Predictions, score_threshold: float) -> Columns:
+    """Return the attributes that the App lists and that need no ground truth."""
+    columns = {
+        "label": predictions.class_name,
+        "confidence": predictions.score,
+        "kept": predictions.score >= score_threshold,
     }
-    if report is not None:
-        found = detection_results(report)
-        blank = {
-            "partition": np.where(columns["kept"], "ignored", "below_threshold").astype(object)
-        }
-        blank["wrong_class"] = np.zeros(len(p), bool)
-        blank |= {name: np.full(len(p), np.nan) for name in ("iou", "energy_score", "nll")}
-        for name, column in blank.items():
-            column[found["row"]] = found[name]
-        columns |= blank
+    distribution, sigma = predictions.distribution, predictions.sigma
+    if distribution is not None and sigma is not None:
+        columns["entropy"] = distribution.entropy()
+        columns |= _by_edge("sigma", sigma)
+        # Until it is calibrated, a 90% region holds far fewer than 90% of real boxes.
+        if distribution.calibrated:
+            low, high = distribution.region_bounds(0.9)
+            columns |= _by_edge("low", low - predictions.mean)
+            columns |= _by_edge("high", high - predictions.mean)
+            columns["mean_half_width_90"] = (high - low).mean(1) / 2
+    if predictions.probs is not None:
+        is_softmax = predictions.metadata.activation == "softmax"
+        columns["class_entropy"] = class_entropy(predictions.probs, is_softmax)
+
+    parameters = {} if distribution is None else distribution.COLUMNS
+    for name, column in predictions.extras.items():
+        if column.ndim == 1 and name.isidentifier() and name not in parameters.values():
+            columns.setdefault(name, column)
+    return columns
+
+
+def _by_edge(prefix: str, values: np.ndarray) -> Columns:
+    """Split (N, 4) values into the columns `<prefix>_left` to `<prefix>_bottom`."""
+    return {f"{prefix}_{edge}": column for edge, column in zip(_EDGES, values.T, strict=True)}
+
+
+def _evaluation_columns(report: Report, kept: np.ndarray) -> Columns:
+    """Return the verdicts and scores of all N detections. `kept` masks those that have any."""
+    results = detection_results(report)
+    results["wrong"] = results["not_ignored"] & ~results["correct"]
+    columns = {"partition": np.where(kept, "ignored", "below_threshold").astype(object)}
+    columns |= {name: np.zeros(len(kept), bool) for name in ("wrong", "wrong_class")}
+    columns |= {name: np.full(len(kept), np.nan) for name in ("iou", "energy_score", "nll")}
+    for name, column in columns.items():
+        column[results["row"]] = results[name]
     return columns

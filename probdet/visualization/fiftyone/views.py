@@ -10,8 +10,8 @@ from probdet.structures.columns import positions
 from probdet.visualization.fiftyone.documents import Columns
 
 # The overlay carries these too, so that one filter serves both fields.
-FILTERED = ("confidence", "kept", "entropy", "partition", "wrong_class", "accepted")
-_COUNTED = {
+OVERLAY_FILTERS = ("confidence", "kept", "entropy", "partition", "wrong", "wrong_class", "accepted")
+_COUNTED_PARTITIONS = {
     "duplicate": "duplicates",
     "localization_error": "localization_errors",
     "false_positive": "false_positives",
@@ -22,48 +22,60 @@ _SUMMARIES = (
     "top_wrong_score",
     "mean_energy",
     "missed",
-    *_COUNTED.values(),
+    *_COUNTED_PARTITIONS.values(),
 )
 
 
 def field_names(field: str) -> set[str]:
+    """Return the names of all the fields that predictions in `field` may add to a dataset."""
     return {field, *(f"{field}_{name}" for name in ("uncertainty", *_SUMMARIES))}
 
 
 def summaries(shown: Columns, image: np.ndarray, images: Images, report: Report | None) -> Columns:
-    """One row per image, over its kept detections."""
-    kept, result = shown["kept"], {}
+    """Summarise each image's detections at or above the score threshold.
+
+    Args:
+        shown: the detections' attributes, with N rows each.
+        image: (N,), each detection's row in `images`.
+        images: the dataset's samples, in order.
+        report: the evaluation, if there is one.
+
+    Returns:
+        Columns with one row for each image. A maximum or a mean of nothing is NaN.
+    """
+    kept, columns = shown["kept"], {}
 
     def count(mask: np.ndarray) -> np.ndarray:
         return np.bincount(image[mask], minlength=len(images))
 
     def highest(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        np.fmax.at(best := np.full(len(images), np.nan), image[mask], values[mask])
-        return best
+        maxima = np.full(len(images), np.nan)
+        np.fmax.at(maxima, image[mask], values[mask])
+        return maxima
 
     if "entropy" in shown:
-        result["max_entropy"] = highest(shown["entropy"], kept)
+        columns["max_entropy"] = highest(shown["entropy"], kept)
     if "accepted" in shown:
-        result["for_review"] = count(kept & ~shown["accepted"])
+        columns["for_review"] = count(kept & ~shown["accepted"])
     if report is not None:
         partition, gt = shown["partition"], report.details.kept.gt
-        wrong = (
-            (partition == "false_positive")
-            | (partition == "localization_error")
-            | shown["wrong_class"]
-        )
-        result["top_wrong_score"] = highest(shown["confidence"], wrong)
-        result |= {name: count(partition == key) for key, name in _COUNTED.items()}
+        columns["top_wrong_score"] = highest(shown["confidence"], shown["wrong"])
+        columns |= {name: count(partition == key) for key, name in _COUNTED_PARTITIONS.items()}
         scored = np.isfinite(shown["energy_score"])
         total = np.bincount(image[scored], shown["energy_score"][scored], len(images))
-        result["mean_energy"] = total / np.where(count(scored), count(scored), np.nan)
+        columns["mean_energy"] = total / np.where(count(scored), count(scored), np.nan)
         missed = positions(gt.images.id, images.id)[gt.image[report.details.missed]]
-        result["missed"] = np.bincount(missed, minlength=len(images))
-    return result
+        columns["missed"] = np.bincount(missed, minlength=len(images))
+    return columns
 
 
 def save_views(dataset: fo.Dataset, field: str, gt_field: str | None, shown: Columns) -> None:
-    """Named "<field>: <question>". A view that already has such a name is left as it is."""
+    """Save views named "<field>: <question>". One that already has such a name is left as it is.
+
+    Args:
+        dataset: has the detections in `field`, and their objects, if any, in `gt_field`.
+        shown: the detections' attributes, whose quantiles set the views' limits.
+    """
 
     def quantile(name: str, level: float) -> float:
         values = shown[name][shown["kept"] & np.isfinite(shown[name])]
@@ -76,7 +88,8 @@ def save_views(dataset: fo.Dataset, field: str, gt_field: str | None, shown: Col
         return view
 
     def save(name: str, view: fo.DatasetView, order: str | None, description: str) -> None:
-        if not dataset.has_saved_view(name := f"{field}: {name}"):
+        name = f"{field}: {name}"
+        if not dataset.has_saved_view(name):
             view = view.sort_by(f"{field}_{order}", reverse=True) if order else view
             dataset.save_view(name, view, description=description)
 
@@ -90,20 +103,14 @@ def save_views(dataset: fo.Dataset, field: str, gt_field: str | None, shown: Col
         save("for review", only(~F("accepted")), "for_review", "Not accepted by the certificate")
     if gt_field is None:
         return
-    for key, name in _COUNTED.items():
+    for key, name in _COUNTED_PARTITIONS.items():
         save(name.replace("_", " "), only(F("partition") == key), name, "At an IoU of 0.5")
     missed = everything.filter_labels(gt_field, F(f"{field}_missed") == True)  # noqa: E712
     save("missed", missed, "missed", "Objects that no kept detection is on")
-    unexplained = (F("partition") == "false_positive") | F("wrong_class")
-    wrong = (unexplained | (F("partition") == "localization_error")) & (
-        F("confidence") >= quantile("confidence", 0.25)
-    )
-    save(
-        "confident but wrong",
-        only(wrong),
-        "top_wrong_score",
-        "Mistakes among the top three quarters of scores",
-    )
+    view = only(F("wrong") & (F("confidence") >= quantile("confidence", 0.25)))
+    description = "Mistakes among the top three quarters of scores"
+    save("confident but wrong", view, "top_wrong_score", description)
+    unexplained = F("wrong") & ((F("partition") == "false_positive") | F("wrong_class"))
     sure = F("confidence") >= quantile("confidence", 0.5)
     description = "In the top half of scores, yet on no object or on one of another class"
     save("likely label errors", only(unexplained & sure), "top_wrong_score", description)

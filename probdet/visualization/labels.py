@@ -1,0 +1,105 @@
+"""Text on a drawn image: the key, and each detection's label where it hides least."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from probdet.visualization.style import font_file, printable
+
+_MAX_NAME_LENGTH = 40
+_KEY_COLOUR = "#1B1F23"
+# What it costs a label to cover one pixel of each.
+_LINE_COST, _LABEL_COST, _KEY_COST = 3, 4, 255
+
+_font = cache(ImageFont.truetype)
+
+
+class LabelLayout:
+    """Places labels inside a picture, clear of its key and, if there is room, of all else.
+
+    All positions are in pixels of the picture.
+
+    Args:
+        picture: is drawn on by `paint`.
+        font_size: in pixels.
+        key: the phrases of the key, which goes in the bottom left corner.
+    """
+
+    def __init__(self, picture: Image.Image, font_size: int, key: Sequence[str]) -> None:
+        self._picture, self._font_size = picture, font_size
+        self._cost = np.zeros((picture.height, picture.width), np.uint8)
+        self._placed: list[tuple[Image.Image, tuple[int, int]]] = []
+
+        one_line = "  ·  ".join(key)
+        lines = [one_line] if key and self._width(one_line) <= picture.width else key
+        top = picture.height
+        for line in reversed(lines):
+            tile = self._render(line, "white", _KEY_COLOUR)
+            top -= tile.height
+            self._place(tile, 0, top, _KEY_COST)
+
+    def avoid(self, lines: np.ndarray) -> None:
+        """Keep labels off the extents of these polylines, (lines, points, 2), where possible."""
+        extents = np.hstack([lines.min(1) - 1, lines.max(1) + 2]).clip(min=0).astype(int)
+        for x1, y1, x2, y2 in extents.tolist():
+            self._reserve(x1, y1, x2, y2, _LINE_COST)
+
+    def add(self, name: str, suffix: str, box: np.ndarray, colour: str) -> None:
+        """Place a label against `box` (4,). The name is shortened to fit, and the suffix is not."""
+        name = printable(name)
+        text, length = f"{name} {suffix}", min(len(name), _MAX_NAME_LENGTH)
+        if length < len(name):
+            text = f"{name[:length]}… {suffix}"
+        while length and self._width(text) > self._picture.width:
+            length -= 1
+            text = f"{name[:length]}… {suffix}"
+        tile = self._render(text, "black", colour)
+
+        # Outside the box's corners, and then inside them.
+        x1, y1, x2, y2 = box.round().astype(int).tolist()
+        tops = (y1 - tile.height, y2, y1, y2 - tile.height)
+        corners = [(left, top) for top in tops for left in (x1, x2 - tile.width + 1)]
+        room = np.subtract(self._picture.size, tile.size).clip(min=0)
+        candidates = np.clip(corners, 0, room).tolist()
+        left, top = min(candidates, key=lambda corner: self._under(tile, *corner).sum())
+        while top > 0 and (self._under(tile, left, top) == _KEY_COST).any():
+            top -= 1
+        self._place(tile, left, top, _LABEL_COST)
+
+    def paint(self) -> None:
+        """Draw the labels, with the key and those that were added first on top."""
+        for tile, corner in reversed(self._placed):
+            self._picture.paste(tile, corner)
+
+    def _under(self, tile: Image.Image, left: int, top: int) -> np.ndarray:
+        return self._cost[top : top + tile.height, left : left + tile.width]
+
+    def _place(self, tile: Image.Image, left: int, top: int, cost: int) -> None:
+        self._placed.append((tile, (left, top)))
+        self._reserve(left, max(top, 0), left + tile.width, max(top + tile.height, 0), cost)
+
+    def _reserve(self, x1: int, y1: int, x2: int, y2: int, cost: int) -> None:
+        area = self._cost[y1:y2, x1:x2]
+        np.maximum(area, cost, out=area)
+
+    def _runs(self, text: str) -> list[tuple[str, ImageFont.FreeTypeFont]]:
+        """Split `text` by the font that has its characters, since Pillow takes one at a time."""
+        runs = groupby(text, font_file)
+        return [("".join(run), _font(path, self._font_size)) for path, run in runs if path]
+
+    def _width(self, text: str) -> int:
+        """Return the width of a label, with its margins."""
+        return round(
+            sum(font.getlength(run) for run, font in self._runs(text)) + self._font_size / 2
+        )
+
+    def _render(self, text: str, colour: str, background: str) -> Image.Image:
+        tile = Image.new("RGB", (self._width(text), round(1.3 * self._font_size)), background)
+        pen, left = ImageDraw.Draw(tile), self._font_size / 4
+        for run, font in self._runs(text):
+            pen.text((round(left), self._font_size), run, colour, font, anchor="ls")
+            left += font.getlength(run)
+        return tile
