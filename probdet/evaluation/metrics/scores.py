@@ -49,7 +49,7 @@ def score_matches(
         `half_width_90`, (R, 4), half the extent of the 90% region on each edge, in pixels.
     """
     names = (*CLASS_SCORES, *TARGET_SCORES, *SPREAD_SCORES, "region_level", "gate_level")
-    scores = {name: np.full(len(matches), np.nan) for name in (*names, "mahalanobis")}
+    scores = {name: np.full(len(matches), np.nan) for name in names}
     scores["half_width_90"] = np.full((len(matches), 4), np.nan)
     scores["reg_mse"] = (residuals(detections, matches) ** 2).mean(1)
     label = true_labels(detections, matches)
@@ -92,7 +92,6 @@ def _box_scores(
         "reg_nll": -distribution.log_prob(true_boxes),
         "region_level": distribution.region_level(true_boxes),
         "gate_level": as_a_tracker_sees_it.region_level(true_boxes),
-        "mahalanobis": as_a_tracker_sees_it.mahalanobis(true_boxes),
         "half_width_90": (high - low) / 2,
     }
 
