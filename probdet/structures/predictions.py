@@ -158,7 +158,7 @@ class Predictions(Columns):
         return self.replace(
             covariance=distribution.second_moments() if covariance is None else covariance,
             extras=extras | distribution.to_columns(),
-            metadata=replace(self.metadata, family=name, radii=distribution.radii),
+            metadata=replace(self.metadata, family=name, radii=distribution.radii),  # type: ignore[arg-type]
         )
 
     @property

@@ -269,6 +269,7 @@ def write_splits(gt: GroundTruth, out: PathLike) -> dict[str, Any]:
     """
     if not gt.rules.maps_to_coco or not gt.relative:
         raise InputError(f"{gt.source} is not an Open Images box CSV.")
+    assert gt.verified is not None
     out = Path(out)
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty; choose a new folder.")
