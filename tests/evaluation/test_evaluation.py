@@ -209,7 +209,7 @@ def test_classes_join_by_name_not_by_position():
     assert_close(*(report.partitions for report in reports), 1e-6)
 
     renamed = gt.replace(classes=type(gt.classes)((1, 2, 3), ("class 0", "class 1", "other")))
-    with pytest.raises(probdet.InputError, match="--class-map"):
+    with pytest.raises(probdet.InputError, match="`class_map`"):
         probdet.evaluate(renamed, predictions)
     assert (
         probdet.evaluate(renamed, predictions, class_map={"class 2": "other"}).ap
@@ -227,7 +227,7 @@ def test_fitted_images_are_left_out_by_name():
 
     strangers = Images.of(gt.images.id.tolist(), ["elsewhere.jpg"] * 20)
     assert probdet.evaluate(gt, predictions.with_metadata(fitted_on=strangers)).images == 20
-    with pytest.raises(probdet.InputError, match="--keep-fitted"):
+    with pytest.raises(probdet.InputError, match="`keep_fitted`"):
         probdet.evaluate(gt, predictions.with_metadata(fitted_on=gt.images))
 
 
