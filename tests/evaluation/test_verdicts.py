@@ -51,5 +51,3 @@ def test_only_a_crowd_of_its_own_class_hides_a_loose_box():
     best, _, ignored = match_boxes(gt, np.zeros(4, int), boxes, np.array([0, 1, 0, 1]))
     assert best.tolist() == [-1, 0, 0, -1]
     assert ignored.tolist() == [True, False, False, False]
-    without_classes, _, _ = match_boxes(gt, np.zeros(4, int), boxes)
-    assert without_classes.tolist() == [-1, -1, 0, -1]

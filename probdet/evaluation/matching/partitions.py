@@ -69,7 +69,7 @@ def matches_on_objects(detections: AlignedDetections) -> Matches:
 
 
 def match_boxes(
-    gt: GroundTruth, image: np.ndarray, boxes: np.ndarray, label: np.ndarray | None = None
+    gt: GroundTruth, image: np.ndarray, boxes: np.ndarray, label: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Decide which object each box is on. This is the one definition of "matched".
 
@@ -80,22 +80,15 @@ def match_boxes(
     Args:
         image: (N,) indices into `gt.images`.
         boxes: (N, 4) corners in pixels.
-        label: (N,) indices into `gt.classes`. Leave it out for a detector with other classes than
-            the ground truth's: every box then counts as verified, and every crowd as of its class.
+        label: (N,) indices into `gt.classes`.
 
     Returns:
         (N,) each: the object's row in `gt`, or -1 for none; the highest IoU; and whether the box
         is ignored, in which case it has no object.
     """
     best, iou = nearest_objects(gt, image, boxes)
-    crowds = gt[gt.crowd]
-    if label is None:
-        _, share_in_crowd = best_overlaps(boxes, image, crowds.box, crowds.image, share_inside)
-        verified = np.ones(len(boxes), bool)
-    else:
-        _, share_in_crowd = _best_of_class(crowds, image, boxes, label, share_inside)
-        verified = is_verified(gt, image, label)
-    ignored = ((iou < 0.5) & (share_in_crowd >= 0.5)) | ~verified
+    _, share_in_crowd = _best_of_class(gt[gt.crowd], image, boxes, label, share_inside)
+    ignored = ((iou < 0.5) & (share_in_crowd >= 0.5)) | ~is_verified(gt, image, label)
     return np.where((iou > MIN_IOU) & ~ignored, best, -1), iou, ignored
 
 
