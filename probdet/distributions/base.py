@@ -169,24 +169,25 @@ class BoxDistribution(ABC):
     def outline(self) -> tuple[str, np.ndarray]:
         """Return lines that show the uncertainty on a picture.
 
-        Unless a family says otherwise, they are an error bar across the middle of each edge, which
-        spans that edge's part of the 90% region. The cap on each end grows with its distance from
-        the edge, so that a doubtful side stands out and a sure one stays quiet.
+        Unless a family says otherwise, each edge has a slim diamond across its middle, whose two
+        tips are the limits of the 90% region. A doubtful edge so has a long spike that points the
+        way it may be off. Unlike error bars, slanted lines are not mistaken for other boxes' edges.
 
         Returns:
-            What the lines mean, for a key; and (N, lines, points, 2) open polylines in pixels.
+            What the lines mean, for a key; and (N, lines, points, 2) polylines in pixels. One that
+            is closed ends on its first point.
         """
         low, high = self.region_bounds(0.9)
         other_axis = [1, 0, 1, 0]
-        middle = ((self.box[:, :2] + self.box[:, 2:]) / 2)[:, other_axis, None]
-        edge_length = (self.box[:, 2:] - self.box[:, :2])[:, other_axis, None]
-        # Each bar is one stroke: along the low cap, back to its middle, across, and the high cap.
-        across = np.stack([low, low, low, high, high, high], -1)
-        half_cap = np.minimum(0.3 * abs(across - self.box[..., None]), 0.25 * edge_length)
-        along = middle + half_cap * np.array([-1, 1, 0, 0, -1, 1])
+        middle = ((self.box[:, :2] + self.box[:, 2:]) / 2)[:, other_axis]
+        edge_length = (self.box[:, 2:] - self.box[:, :2])[:, other_axis]
+        half_width = np.minimum(0.3 * np.sqrt(high - low), 0.05 * edge_length)
+        widest = self.box.clip(low, high)
+        across = np.stack([low, widest, high, widest, low], -1)
+        along = middle[..., None] + half_width[..., None] * np.array([0, -1, 0, 1, 0])
         points = np.stack([across, along], -1)
         points[:, 1::2] = points[:, 1::2, :, ::-1]  # the top and bottom edges move along y
-        return "bars: 90% region", points
+        return "spikes: 90% region", points
 
 
 def check_level(level: float) -> None:

@@ -5,6 +5,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -25,6 +26,7 @@ from probdet.visualization.labels import LabelLayout
 logger = logging.getLogger(__name__)
 
 _MIN_SIDE = 512  # smaller images are enlarged, so that an error of one pixel shows
+_MAX_SMOOTHED_SIDE = 1400  # on larger pictures, the steps of a slanted line are too fine to matter
 _FAR = 1e5  # Pillow's coordinates overflow not far beyond this
 # The colours that are light enough for black text.
 _CLASS_COLOURS = (
@@ -36,6 +38,14 @@ _CLASS_COLOURS = (
     style.VERMILION,
 )
 _RIM_COLOUR = "#101010"
+
+
+class _Stroke(NamedTuple):
+    """Polylines (lines, points, 2) of one colour and width, in pixels of the picture."""
+
+    lines: np.ndarray
+    colour: str
+    width: float
 
 
 def draw(
@@ -70,12 +80,12 @@ def draw(
     size = np.subtract(window[2:], window[:2])
     scale = (side or max(_MIN_SIDE, size.max())) / size.max()
     picture = picture.resize(tuple((size * scale).round().clip(min=1).astype(int)), box=window)
-    pen, line_width = ImageDraw.Draw(picture), max(2, round(max(picture.size) / 400))
+    line_width = max(2, round(max(picture.size) / 400))
 
     def on_picture(points: np.ndarray) -> np.ndarray:
         """Map (..., 2) points, or (..., 4) boxes, from the image to the picture."""
         origin = np.tile(window[:2], points.shape[-1] // 2)
-        return ((points - origin) * scale).clip(-_FAR, _FAR).round()
+        return ((points - origin) * scale).clip(-_FAR, _FAR)
 
     key = []
     predictions = predictions[np.argsort(-predictions.score, kind="stable")]
@@ -86,18 +96,20 @@ def draw(
         outlines = on_picture(outlines)
         key.append(meaning)
 
-    if true_boxes is not None and len(true_boxes):
+    true_boxes = on_picture(np.reshape([] if true_boxes is None else true_boxes, (-1, 4)))
+    if len(true_boxes):
         key.append("white: true boxes")
-        for box in on_picture(np.asarray(true_boxes)):
-            _draw_lines(pen, _sides(box), "white", line_width // 2)
-    # The highest scores come last, on top, and no box hides another's outline.
-    for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
-        pen.line(_sides(box).ravel().tolist(), colour, line_width)
-    for outline, colour in zip(outlines[::-1], colours[::-1], strict=True):
-        _draw_lines(pen, outline, colour, line_width)
+
+    # From the bottom up. Boxes are bolder than outlines and lie over them, to stay clear in crowds.
+    thin = 0.75 * line_width
+    strokes = [_Stroke(_sides(box), "white", thin) for box in true_boxes]
+    lowest_first = range(len(predictions) - 1, -1, -1)
+    strokes += [_Stroke(outlines[row], colours[row], thin) for row in lowest_first]
+    strokes += [_Stroke(_sides(boxes[row]), colours[row], line_width) for row in lowest_first]
+    picture = _with_strokes(picture, strokes)
 
     layout = LabelLayout(picture, 5 * line_width + 1, key)
-    layout.avoid(outlines.reshape(-1, outlines.shape[2], 2))
+    layout.avoid(boxes, outlines.reshape(-1, outlines.shape[2], 2))
     accepted = predictions.extras.get("accepted", np.ones(len(predictions), bool))
     for row, name in enumerate(predictions.class_name):
         suffix = f"{predictions.score[row]:.2f}" + ("" if accepted[row] else " review")
@@ -108,16 +120,23 @@ def draw(
 
 def _sides(box: np.ndarray) -> np.ndarray:
     """Return a box (4,) as one closed polyline, (1, 5, 2)."""
-    return box[[0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(1, 5, 2)
+    return box.round()[[0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(1, 5, 2)
 
 
-def _draw_lines(pen: ImageDraw.ImageDraw, lines: np.ndarray, colour: str, width: int) -> None:
-    """Draw polylines (lines, points, 2) with a dark rim, which shows them on any background."""
-    flat_lines = [line.ravel().tolist() for line in lines]
-    for line in flat_lines:
-        pen.line(line, _RIM_COLOUR, width + 2)
-    for line in flat_lines:
-        pen.line(line, colour, width)
+def _with_strokes(picture: Image.Image, strokes: list[_Stroke]) -> Image.Image:
+    """Return the picture with these lines, each with a dark rim that shows on any background."""
+    # Pillow does not smooth lines, so a small picture is drawn on at twice its size.
+    zoom = 2 if max(picture.size) <= _MAX_SMOOTHED_SIDE else 1
+    canvas = picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
+    pen = ImageDraw.Draw(canvas)
+    for stroke in strokes:
+        lines = [(zoom * line).round().ravel().tolist() for line in stroke.lines]
+        width = round(zoom * stroke.width)
+        for line in lines:
+            pen.line(line, _RIM_COLOUR, width + 2)
+        for line in lines:
+            pen.line(line, stroke.colour, width)
+    return canvas.reduce(zoom)
 
 
 def _class_colours(predictions: Predictions) -> list[str]:

@@ -12,7 +12,7 @@ from probdet.visualization.style import font_file, printable
 _MAX_NAME_LENGTH = 40
 _KEY_COLOUR = "#1B1F23"
 # What it costs a label to cover one pixel of each.
-_LINE_COST, _LABEL_COST, _KEY_COST = 3, 4, 255
+_BOX_COST, _LINE_COST, _LABEL_COST, _KEY_COST = 1, 6, 12, 255
 
 _font = cache(ImageFont.truetype)
 
@@ -41,11 +41,12 @@ class LabelLayout:
             top -= tile.height
             self._place(tile, 0, top, _KEY_COST)
 
-    def avoid(self, lines: np.ndarray) -> None:
-        """Keep labels off the extents of these polylines, (lines, points, 2), where possible."""
-        extents = np.hstack([lines.min(1) - 1, lines.max(1) + 2]).clip(min=0).astype(int)
-        for x1, y1, x2, y2 in extents.tolist():
-            self._reserve(x1, y1, x2, y2, _LINE_COST)
+    def avoid(self, boxes: np.ndarray, lines: np.ndarray) -> None:
+        """Keep labels off boxes (N, 4), and more so off polylines (L, points, 2), if they can."""
+        line_extents = np.hstack([lines.min(1) - 1, lines.max(1) + 2])
+        for extents, cost in ((boxes, _BOX_COST), (line_extents, _LINE_COST)):
+            for x1, y1, x2, y2 in extents.round().clip(min=0).astype(int).tolist():
+                self._reserve(x1, y1, x2, y2, cost)
 
     def add(self, name: str, suffix: str, box: np.ndarray, colour: str) -> None:
         """Place a label against `box` (4,). The name is shortened to fit, and the suffix is not."""

@@ -12,7 +12,6 @@ from probdet.visualization.drawing import draw
 
 BOX = np.array([[200.0, 200, 400, 400]])
 GREY = np.full((600, 600, 3), 128, np.uint8)
-ORANGE = ImageColor.getrgb(style.ORANGE)  # the first class's colour
 
 
 def lopsided_mixture(boxes, scale=1.0):
@@ -31,7 +30,9 @@ def detections(boxes=BOX, name="cat", distribution=None):
 
 
 def in_orange(picture):
-    return (np.array(picture) == ORANGE).all(2)
+    """Where the first class's colour is, on a grey picture."""
+    pixels = np.array(picture, int)
+    return pixels[..., 0] - pixels[..., 2] > 60
 
 
 @pytest.mark.parametrize(
@@ -56,11 +57,11 @@ def test_a_drawn_ellipse_reaches_two_sigma_and_tints_nothing():
     assert (np.array(picture)[390:420, 410:440] == 128).all()
 
 
-def test_bars_span_the_intervals_and_tint_nothing():
+def test_spikes_span_the_intervals_and_tint_nothing():
     mixture = lopsided_mixture(BOX)
     low, high = mixture.interval(0.9)
-    bars = mixture.outline()[1][0]
-    across = np.array([bars[edge, :, edge % 2] for edge in range(4)])
+    spikes = mixture.outline()[1][0]
+    across = np.array([spikes[edge, :, edge % 2] for edge in range(4)])
     np.testing.assert_allclose([across.min(1), across.max(1)], [low[0], high[0]])
 
     picture = draw(GREY, detections(distribution=mixture))

@@ -87,7 +87,7 @@ def test_a_mixture_travels_there_and_back(bridge, predictions, scenes):
     doubtful = dataset.filter_labels("predictions", F("high_right") > 20)
     assert 0 < doubtful.count("predictions.detections") == (outward > 20).sum() < len(mixed)
     assert not [path for path in dataset.get_field_schema(flat=True) if "mixture" in path]
-    assert dataset.distinct("predictions_uncertainty.polylines.region") == ["bars: 90% region"]
+    assert dataset.distinct("predictions_uncertainty.polylines.region") == ["spikes: 90% region"]
 
 
 def test_running_again_destroys_nothing(bridge, predictions, scenes):
