@@ -1,15 +1,24 @@
-"""The manual's commands as written, its links, and each command's help."""
+"""The manual's commands as written, its links, its API page, and each command's help."""
 
+import ast
+import doctest
 import re
+import runpy
 import shlex
+import subprocess
+import sys
+from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import probdet
 from probdet.cli import COMMANDS, build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+API = runpy.run_path(str(ROOT / "tools/write_api_page.py"))
 
 
 def assert_commands_parse(text):
@@ -35,3 +44,36 @@ def test_help_shows_an_example_that_parses(command, capsys):
     with pytest.raises(SystemExit):
         build_parser().parse_args([command, "--help"])
     assert assert_commands_parse(capsys.readouterr().out.partition("example")[2]) > 0
+
+
+def test_the_api_page_is_current():
+    written = API["PAGE"].read_text(encoding="utf-8")
+    assert written == API["api_page"](), "Run `python tools/write_api_page.py`."
+
+
+def test_the_public_names_are_listed_without_being_imported():
+    program = "import sys, probdet; print(*dir(probdet)); assert 'numpy' not in sys.modules"
+    listed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert set(listed.split()) == {*probdet.__all__, "__version__"}
+    for name in probdet.__all__:  # type checkers see the same definition as programs do
+        assert getattr(probdet, name).__module__ == API["find_definition"]("probdet", name)[0]
+
+
+def docstring_examples():
+    for name, module, node in API["public_definitions"]():
+        methods = API["public_methods"](module, node) if isinstance(node, ast.ClassDef) else {}
+        for suffix, documented in {"": node, **methods}.items():
+            if ">>>" in (text := ast.get_docstring(documented) or ""):
+                yield pytest.param(module, text, id=f"{name} {suffix}".strip())
+
+
+@pytest.mark.parametrize(("module", "docstring"), list(docstring_examples()))
+def test_a_docstrings_example_gives_what_it_shows(module, docstring, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    test = doctest.DocTestParser().get_doctest(docstring, {}, module, None, 0)
+    if all(example.options.get(doctest.SKIP) for example in test.examples):
+        for example in test.examples:  # they need files, so only their syntax is checked
+            ast.parse(example.source)
+        return
+    test.globs = vars(import_module(module)) | {"probdet": probdet, "np": np}
+    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test).failed == 0

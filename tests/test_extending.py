@@ -1,0 +1,76 @@
+"""A new family of distributions needs one class and one line in `FAMILIES`, and nothing else."""
+
+import numpy as np
+import pytest
+from laplace import Laplace
+from PIL import Image
+from scipy import stats
+from simulated_detections import in_cells
+
+import probdet
+from probdet.distributions import FAMILIES
+from probdet.structures import Images
+from probdet.visualization.drawing import draw
+from probdet.visualization.html import write_html
+
+COUNT, SCALE = 400, 2.0
+
+
+@pytest.fixture
+def detector(monkeypatch):
+    """Ground truth, and predictions whose errors truly have the Laplace that they state."""
+    monkeypatch.setitem(FAMILIES, "laplace", Laplace)
+    rng = np.random.default_rng(0)
+    score, error = rng.uniform(0.6, 0.9, COUNT), rng.laplace(0, SCALE, (COUNT, 4))
+    gt, predictions = in_cells(COUNT, np.arange(COUNT), score, np.ones(COUNT, bool), error)
+    sizes = [400] * COUNT
+    gt = gt.replace(images=Images.of(gt.images.id.tolist(), gt.images.file_name, sizes, sizes))
+    predictions = predictions.replace(probs=score[:, None].astype(np.float32))
+    predictions = predictions.with_metadata(classes=gt.classes, activation="sigmoid")
+    return gt, with_scale(predictions, SCALE)
+
+
+def with_scale(predictions, scale):
+    return predictions.with_distribution(
+        Laplace(predictions.mean, np.full((len(predictions), 4), scale))
+    )
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "p.json"])
+def test_it_survives_a_file_and_a_slice(detector, name, tmp_path):
+    probdet.write_predictions(detector[1], tmp_path / name)
+    distribution = probdet.read_predictions(tmp_path / name)[5:9].distribution
+    assert type(distribution) is Laplace
+    np.testing.assert_array_equal(distribution.scale, np.full((4, 4), SCALE))
+    np.testing.assert_allclose(distribution.box, detector[1].mean[5:9])
+
+
+def test_it_is_evaluated_by_its_own_density_and_regions(detector, tmp_path):
+    gt, predictions = detector
+    report = probdet.evaluate(gt, predictions, score_threshold=0, metrics=["all"])
+    nll = -stats.laplace.logpdf(gt.box, predictions.mean, SCALE).sum(1).mean()
+    assert report.matched["reg_nll"] == pytest.approx(nll)
+    assert report.matched["coverage_90"] == pytest.approx(0.9, abs=0.04)
+    further = report.to_dict()["further"]
+    assert 0 < further["pdq"]["pdq"] < 1
+    assert np.isfinite(further["pmb_nll"]["pmb_nll"])
+    write_html(report, tmp_path / "report.html")
+    assert f"{nll:.2f}" in (tmp_path / "report.html").read_text()
+
+
+def test_it_is_compared(detector):
+    gt, predictions = detector
+    sets = {"true": predictions, "narrow": with_scale(predictions, SCALE / 4)}
+    print(probdet.compare(gt, sets, resamples=50, score_threshold=0).to_dict())
+
+
+def test_it_is_drawn_as_wide_as_its_intervals(detector):
+    image = Image.new("RGB", (400, 400))
+
+    def lowest_drawn_row(scale):
+        detection = with_scale(detector[1][0], scale)
+        return draw(image, detection).crop((150, 0, 250, 370)).getbbox()[3], detection
+
+    for scale in (5.0, 10.0):
+        row, detection = lowest_drawn_row(scale)
+        assert row == pytest.approx(detection.distribution.interval(0.9)[1][0, 3], abs=3)
