@@ -51,9 +51,9 @@ def test_it_is_evaluated_by_its_own_density_and_regions(detector, tmp_path):
     nll = -stats.laplace.logpdf(gt.box, predictions.mean, SCALE).sum(1).mean()
     assert report.matched["reg_nll"] == pytest.approx(nll)
     assert report.matched["coverage_90"] == pytest.approx(0.9, abs=0.04)
-    further = report.to_dict()["further"]
-    assert 0 < further["pdq"]["pdq"] < 1
-    assert np.isfinite(further["pmb_nll"]["pmb_nll"])
+    figures = {key: value for part in report.further.values() for key, value in part.items()}
+    assert 0 < figures["pdq"] < 1
+    assert np.isfinite(figures["pmb_nll"])
     write_html(report, tmp_path / "report.html")
     assert f"{nll:.2f}" in (tmp_path / "report.html").read_text()
 
@@ -61,16 +61,14 @@ def test_it_is_evaluated_by_its_own_density_and_regions(detector, tmp_path):
 def test_it_is_compared(detector):
     gt, predictions = detector
     sets = {"true": predictions, "narrow": with_scale(predictions, SCALE / 4)}
-    print(probdet.compare(gt, sets, resamples=50, score_threshold=0).to_dict())
+    comparison = probdet.compare(gt, sets, resamples=50, score_threshold=0)
+    for figure in ("reg_energy", "reg_nll", "coverage_90"):
+        assert comparison.metrics[figure]["narrow"]["better"] == "true"
 
 
 def test_it_is_drawn_as_wide_as_its_intervals(detector):
-    image = Image.new("RGB", (400, 400))
-
-    def lowest_drawn_row(scale):
+    for scale in (8.0, 14.0):
         detection = with_scale(detector[1][0], scale)
-        return draw(image, detection).crop((150, 0, 250, 370)).getbbox()[3], detection
-
-    for scale in (5.0, 10.0):
-        row, detection = lowest_drawn_row(scale)
-        assert row == pytest.approx(detection.distribution.interval(0.9)[1][0, 3], abs=3)
+        picture = draw(Image.new("RGB", (600, 600)), detection)
+        right_end = picture.crop((0, 150, 600, 250)).getbbox()[2]  # across the right edge's middle
+        assert right_end == pytest.approx(detection.distribution.interval(0.9)[1][0, 2], abs=4)
