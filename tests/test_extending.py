@@ -55,7 +55,8 @@ def test_it_is_evaluated_by_its_own_density_and_regions(detector, tmp_path):
     assert 0 < figures["pdq"] < 1
     assert np.isfinite(figures["pmb_nll"])
     write_html(report, tmp_path / "report.html")
-    assert f"{nll:.3f}" in (tmp_path / "report.html").read_text()
+    entropy = 4 * stats.laplace.entropy(scale=SCALE)
+    assert f"{entropy:.3f}" in (tmp_path / "report.html").read_text()
 
 
 def test_it_is_compared(detector):
