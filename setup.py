@@ -6,7 +6,12 @@ setup(
     packages=[*find_packages(include=["probdet*"]), "probdet.configs"],
     package_dir={"probdet.configs": "configs"},
     package_data={
-        "probdet": ["models/*.pth", "py.typed", "visualization/*.j2"],
+        "probdet": [
+            "models/*.pth",
+            "py.typed",
+            "calibration/recalibration/prior.json",
+            "visualization/*.j2",
+        ],
         "probdet.configs": ["*/*.yaml"],
     },
 )

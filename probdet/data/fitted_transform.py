@@ -22,6 +22,7 @@ KINDS = {
 }
 # The subclasses that read a kind's earlier files, by `format` and `version`:
 EARLIER_VERSIONS = {
+    ("probdet calibration", 1): "probdet.calibration.recalibration.version1:CalibrationVersion1",
     ("probdet certificate", 1): "probdet.calibration.certification:CertificateVersion1",
 }
 
@@ -61,7 +62,7 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag_
     @cached_property
     def digest(self) -> str:
         """Eight hexadecimal digits that identify the contents."""
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:8]
+        return hashlib.sha256(msgspec.json.encode(self.to_dict())).hexdigest()[:8]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the contents as plain Python values, which `from_dict` reads."""

@@ -23,6 +23,8 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 _TINY = 1e-300
 _ROWS_PER_BLOCK = 256  # whose quadrature nodes stay in the processor's cache
 _ENTROPY_NODES, _ENTROPY_DRAWS = 6, 12
+_REACHES = np.geomspace(1, 14, 10, dtype=np.float32)
+_PRICE_OF_A_MISS, _SOFTNESS = 100, 0.3  # in units of reach
 
 
 class Components(NamedTuple):
@@ -56,15 +58,16 @@ class Components(NamedTuple):
 class EdgeMixture(BoxDistribution):
     """A mixture over the true corners minus the detector's box.
 
-    A region is an interval for each edge. All four leave out the same probability, and each leaves
-    more of it beyond the end with the longer tail, which makes it shorter.
+    A region is an interval for each edge. What they may leave out is shared among their eight
+    ends, and most of it goes to those where it saves the most width.
 
     Attributes:
         regime_weight: (N, M), summing to 1.
         weight: (N, M, 4, K), each component's share of its edge, summing to 1.
         shift, sigma: (N, M, 4, K), each component's mean and standard deviation in pixels.
-        edge_levels: (N, 3), how much of one edge's distribution its interval must hold for all four
-            to hold 50%, 90% and 95% of true boxes. Without them, the edges count as independent.
+        edge_levels: (N, 3), how much of its edge's distribution an interval must hold, on average,
+            for all four to hold 50%, 90% and 95% of true boxes. Without them, the edges count as
+            independent.
 
     Example:
         >>> weight, shift, sigma = (
@@ -203,23 +206,17 @@ class EdgeMixture(BoxDistribution):
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         check_level(level)
         edge_level = from_gumbel(_interpolate(to_gumbel(np.array(level)), *self._level_map()))
-        outside, below = (1 - edge_level[:, None]).clip(min=1e-12), self._share_below
-        return self.edge_quantile(outside * below), self.edge_quantile(1 - outside * (1 - below))
+        below, above = (self._tail_shares * (1 - edge_level[:, None])).clip(1e-13, 0.5)
+        return self.edge_quantile(below), self.edge_quantile(1 - above)
 
     @cached_property
-    def _share_below(self) -> np.ndarray:
-        """(N, 4), how much of what an interval leaves out lies below it."""
-        regime_weight, weight, shift, sigma = self._components
-        lower, upper = (
-            np.einsum("mn,kmen,kmen->ne", regime_weight, weight, reach.clip(min=0) ** 2)
-            for reach in (2 * sigma - shift, 2 * sigma + shift)
-        )
-        return (lower / (lower + upper)).clip(0.05, 0.95)
+    def _tail_shares(self) -> np.ndarray:
+        return self._in_blocks(_tail_shares).swapaxes(0, 1)
 
     def edge_level(self, boxes: np.ndarray) -> np.ndarray:
-        """Return the (N,) least level at which all four edges' intervals hold `boxes` (N, 4)."""
-        cdf, below = self.edge_cdf(boxes), self._share_below
-        return 1 - np.minimum(cdf / below, (1 - cdf) / (1 - below)).min(1)
+        """Return the (N,) least level of the edges at which their intervals hold `boxes` (N, 4)."""
+        cdf = self.edge_cdf(boxes)
+        return (1 - (np.stack([cdf, 1 - cdf]) / self._tail_shares).min((0, 2))).clip(min=0)
 
     def region_level(self, boxes: np.ndarray) -> np.ndarray:
         regions, edges = self._level_map()
@@ -286,6 +283,29 @@ def _quantile(mixture: Components, probability: np.ndarray) -> np.ndarray:
         inside = (low < step) & (step < high)
         error = np.where(done, error, np.where(inside, step, (low + high) / 2))
     return error.T
+
+
+def _tail_shares(mixture: Components) -> np.ndarray:
+    """Return (N, 2, 4): how the lower and upper ends of the edges share what a region leaves out.
+
+    Each end weighs its reach, in units of its edge's spread, against the tail beyond it. So it
+    takes in a nearby component, and gives up a distant one of little weight. Each row sums to 4.
+    Any shares would give true regions, so a logistic curve may stand in for the normal one.
+    """
+    arrays = mixture.weight * mixture.regime_weight[:, None], mixture.shift, mixture.sigma
+    weight, shift, sigma = (np.concatenate(array, dtype=np.float32) for array in arrays)
+    mean = (weight * shift).sum(0)
+    spread = (weight * np.hypot(shift - mean, sigma)).sum(0)
+    peak = (weight * shift / sigma).sum(0) / (weight / sigma).sum(0)
+    reach = _REACHES[:, None, None]
+    tails = []
+    for sign in (-1, 1):
+        z = sign * ((peak + sign * reach * spread)[:, None] - shift) / sigma
+        tail = (weight / (1 + np.exp((1.8 * z).clip(-50, 50)))).sum(1)
+        preference = _log_sum(-(reach + _PRICE_OF_A_MISS * tail) / _SOFTNESS)[1]
+        tails.append((preference * tail).sum(0))
+    shares = np.array(tails, float) + 1e-9
+    return 4 * (0.9 * shares / shares.sum((0, 1)) + 0.1 / 8).transpose(2, 0, 1)
 
 
 def _energy_score(mixture: Components, error: np.ndarray) -> np.ndarray:

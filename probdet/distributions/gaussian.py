@@ -64,7 +64,7 @@ class Gaussian(BoxDistribution):
 
     def sample(self, n: int, seed: int | None = None) -> np.ndarray:
         noise = np.random.default_rng(seed).standard_normal((n, len(self), 4))
-        return self.box + np.einsum("nij,snj->sni", _square_root(self.covariance), noise)
+        return self.box + np.einsum("nij,snj->sni", square_root(self.covariance), noise)
 
     def log_prob(self, boxes: np.ndarray) -> np.ndarray:
         return -negative_log_likelihood(boxes - self.box, self._factor)
@@ -154,7 +154,7 @@ class Gaussian(BoxDistribution):
         corners = np.stack([self.covariance[:, :2, :2], self.covariance[:, 2:, 2:]], 1)
         angle = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS + 1)
         circle = radius * np.stack([np.cos(angle), np.sin(angle)], 1)
-        ellipses = self.box.reshape(-1, 2, 1, 2) + circle @ _square_root(corners).mT
+        ellipses = self.box.reshape(-1, 2, 1, 2) + circle @ square_root(corners).mT
         return f"ellipses: {meaning}", ellipses
 
 
@@ -208,10 +208,10 @@ def _half_log_determinant(factor: Array) -> Array:
     return namespace(factor).log(diagonal(factor)).sum(-1)
 
 
-def _square_root(covariance: np.ndarray) -> np.ndarray:
-    """Return A with A A' = S. Unlike a Cholesky factor, it exists for a singular S too."""
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """Return the symmetric A with A A = S. Unlike a Cholesky factor, a singular S has one."""
     variances, axes = np.linalg.eigh(covariance)
-    return axes * np.sqrt(variances.clip(min=0))[..., None, :]
+    return (axes * np.sqrt(variances.clip(min=0))[..., None, :]) @ axes.mT
 
 
 def _log_mass_outside(radius: Array) -> Array:
@@ -224,7 +224,7 @@ def _cube_with_mass_of_ball(covariance: np.ndarray, radius: float) -> np.ndarray
 
     Along each direction the mass outside has a closed form, so only directions are summed over.
     """
-    root = _square_root(covariance) / edge_sigma(covariance).clip(min=1e-150)[..., None]
+    root = square_root(covariance) / edge_sigma(covariance).clip(min=1e-150)[..., None]
     reach = abs(root @ _directions()).max(1).clip(min=1e-3)  # in sigmas, for each unit of radius
     multiple = radius * reach.max(1)
     for _ in range(6):  # Newton's method, from above

@@ -61,7 +61,7 @@ class Certificate(FittedTransform, frozen=True, kw_only=True, tag="probdet certi
             `interval_high` (N, 4), the limits of the corners in pixels.
         """
         metadata = self.describe(predictions.metadata)
-        lacks_sigma = self.intervals.scale == "sigma" and predictions.covariance is None
+        lacks_sigma = self.intervals.scale != "size" and predictions.covariance is None
         if len(predictions) and (lacks_sigma or self.order not in ("score", *predictions.extras)):
             raise InputError(f"{predictions.source} lacks columns that the certificate relies on.")
         accepted = self._accepts(predictions)

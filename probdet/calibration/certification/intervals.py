@@ -13,15 +13,18 @@ from probdet.calibration.certification import learn_then_test
 from probdet.calibration.certification.units import Units
 from probdet.structures import Predictions
 
-Scale = Literal["sigma", "size"]
+Scale = Literal["distribution", "sigma", "size"]
 
-_LEVELS = 1 / (1 + np.exp(-np.linspace(6, -3, 181)))  # evenly spaced in log odds
+_LEVELS = 1 / (1 + np.exp(-np.linspace(8, -3, 221)))  # evenly spaced in log odds
 
 
 def nested_intervals(
     predictions: Predictions, scale: Scale, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the family's intervals at one level: each edge +- the level's odds times its scale.
+    """Return the family's intervals at one level.
+
+    A calibrated distribution gives its own. Otherwise each edge is widened by the level's odds
+    times its scale, which reaches far enough for the heavy tails that a raw Gaussian lacks.
 
     Args:
         level: between 0 and 1. All that the test needs is that a higher one gives wider intervals.
@@ -29,6 +32,8 @@ def nested_intervals(
     Returns:
         The lower and the upper limits (N, 4) of the corners, in pixels.
     """
+    if scale == "distribution" and (distribution := predictions.distribution) is not None:
+        return distribution.interval(level)
     reach = level / (1 - level) * edge_scales(predictions, scale)
     return predictions.mean - reach, predictions.mean + reach
 
@@ -37,8 +42,8 @@ def edge_scales(predictions: Predictions, scale: Scale) -> np.ndarray:
     """Return (N, 4): each edge's sigma, or the root of the box's size across that edge."""
     if scale == "size" or not len(predictions):
         return np.sqrt(np.tile(predictions.mean[:, 2:] - predictions.mean[:, :2], 2).clip(min=1))
-    assert predictions.covariance is not None
-    return np.sqrt(predictions.covariance.diagonal(0, 1, 2).clip(min=1e-4))
+    assert predictions.sigma is not None
+    return predictions.sigma.clip(min=0.01)  # so that no interval is empty at every level
 
 
 class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,7 +51,8 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     Attributes:
         coverage: the share of true boxes that the intervals are to hold.
-        scale: each edge's predicted "sigma", or the root of the box's "size" across that edge.
+        scale: a calibrated "distribution"'s own intervals, multiples of each edge's "sigma", or
+            multiples of the root of the box's "size" across that edge.
         level: the lowest that passed, or None if none did and so no intervals are given.
     """
 

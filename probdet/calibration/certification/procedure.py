@@ -6,7 +6,7 @@ import numpy as np
 
 from probdet.calibration.certification import precision
 from probdet.calibration.certification.certificate import Certificate
-from probdet.calibration.certification.intervals import Intervals
+from probdet.calibration.certification.intervals import Intervals, Scale
 from probdet.calibration.certification.precision import CertifiedRule, Outcomes
 from probdet.calibration.certification.rule import Order, priority, rank_in_image
 from probdet.calibration.certification.statement import how_many_more, in_words, refusal
@@ -72,7 +72,6 @@ def certify(
     # scores is safe, since calibration does not change it.
     calibrated_here = bool(calibration_images(detections.gt.images, predictions).any())
     has_hardness = "hardness" in predictions.extras and not calibrated_here
-    has_sigma = predictions.covariance is not None and predictions.covariance.any()
     order: Order = "hardness" if has_hardness else "score"
     # Class vectors play no part here, and are slow to slice.
     predictions = predictions.replace(probs=None)
@@ -101,7 +100,7 @@ def certify(
         units,
         cap=rule.cap,
         coverage=coverage,
-        scale="sigma" if has_sigma and not calibrated_here else "size",
+        scale="size" if calibrated_here else _interval_scale(predictions),
         # The same test set chose the rule, so the claim must hold for every candidate at once.
         delta=(1 - confidence) / candidates,
     )
@@ -128,16 +127,19 @@ def certify(
 def _check_arguments(
     target_precision: float | None, confidence: float, coverage: float, max_accepted: int | None
 ) -> None:
-    shares = {
-        "target_precision (--target-precision)": target_precision,
-        "confidence (--confidence)": confidence,
-        "coverage (--coverage)": coverage,
-    }
+    shares = {"target_precision": target_precision, "confidence": confidence, "coverage": coverage}
     for name, share in shares.items():
         if share is not None and not 0 < share < 1:
-            raise InputError(f"{name} must lie between 0 and 1, but is {share:g}.")
+            raise InputError(f"`{name}` must lie between 0 and 1, but is {share:g}.")
     if max_accepted is not None and max_accepted < 1:
-        raise InputError("max_accepted (--max-accepted) must be at least 1.")
+        raise InputError("`max_accepted` must be at least 1.")
+
+
+def _interval_scale(predictions: Predictions) -> Scale:
+    distribution, sigma = predictions.distribution, predictions.sigma
+    if distribution is not None and distribution.calibrated:
+        return "distribution"
+    return "sigma" if sigma is not None and sigma.any() else "size"
 
 
 def _classes_to_test(

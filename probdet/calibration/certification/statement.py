@@ -62,7 +62,7 @@ def in_words(
     )
     if calibrated_here:
         yield (
-            "The calibration was fitted on some of these images, so its hardness and sigmas are "
+            "The calibration was fitted on some of these images, so its hardness and regions are "
             "not used."
         )
 

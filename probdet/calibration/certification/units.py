@@ -66,11 +66,12 @@ def _sequence_names(images: Images, pattern: str | None) -> list[str | int]:
 
 
 def _matched_part(pattern: str, file_name: str) -> str:
-    argument = "sequence_pattern (--sequence-pattern)"
     try:
         match = re.search(pattern, file_name)
     except re.error as error:
-        raise InputError(f"{argument} is not a regular expression: {error}.") from None
+        raise InputError(f"`sequence_pattern` is not a regular expression: {error}.") from None
     if match is None:
-        raise InputError(f"{argument} does not match {file_name!r}; it must match every image.")
+        raise InputError(
+            f"`sequence_pattern` does not match {file_name!r}; it must match every image."
+        )
     return match[1] if match.re.groups else match[0]

@@ -1,4 +1,4 @@
-"""Scores, covariances, region radii and hardness, fitted together from any detector's output."""
+"""A calibration: a score map, a box model and hardness, fitted and applied together."""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -6,41 +6,57 @@ from typing import Any, Self
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from probdet import distributions
-from probdet.calibration.ranking import Ranking
-from probdet.calibration.recalibration.features import Features
-from probdet.calibration.recalibration.hardness import Hardness
+from probdet.calibration.recalibration.box_model import BoxModel, fit_box_model
+from probdet.calibration.recalibration.examples import Outcomes, Sample
+from probdet.calibration.recalibration.hardness import Hardness, hardness_examples
+from probdet.calibration.recalibration.inputs import Detections, InputSettings
 from probdet.calibration.recalibration.score_map import ScoreMap, with_score
-from probdet.calibration.recalibration.spread import Spread
 from probdet.data import align, read_ground_truth, read_predictions
 from probdet.data.fitted_transform import FittedTransform
-from probdet.distributions import gaussian
+from probdet.distributions import FAMILIES
+from probdet.distributions.gaussian import square_root
 from probdet.errors import InputError
 from probdet.evaluation.matching.greedy import best_f1_threshold
-from probdet.evaluation.matching.partitions import matches_on_objects
-from probdet.evaluation.metrics.scores import residuals
 from probdet.files import PathLike
 from probdet.structures import Classes, GroundTruth, Metadata, Predictions
-from probdet.structures.class_alignment import class_index, model_classes
+from probdet.structures.class_alignment import class_index, model_classes, with_classes
 from probdet.structures.columns import Id
 from probdet.structures.fitted_images import refuse_fitted
+from probdet.structures.predictions import COVARIANCE_SUFFIX
 from probdet.structures.validation import refuse_rows
+from probdet.threads import map_ahead
 
 MIN_BOXES = 20  # fewer say nothing about a 95% region
 
 
 class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calibration"):
-    """
+    """Makes a detector's scores and box uncertainty true. Boxes and AP stay as they are.
+
+    Make one with `Calibration.fit` or `Calibration.load`. `print` sums it up.
+
     Attributes:
-        score_threshold: on the original scores. The radii hold for detections at or above it.
+        classes: the detector's.
+        scores: from a score to the chance of being correct.
+        inputs: which facts about predictions the next two read.
+        boxes: gives each box's distribution and covariance.
+        hardness: gives each detection's chance of being wrong.
+        held_out_nll: that of each family that was tried for `boxes`, in nats.
+        score_threshold: on the original scores. From it, the covariance's gate was checked.
         image_ids, file_names: the images that it was fitted on; the names only where known.
+
+    Example:
+        >>> calibration = Calibration.fit("val.json", "val.parquet")  # doctest: +SKIP
+        >>> calibrated = calibration.apply(read_predictions("test.parquet"))  # doctest: +SKIP
+        >>> low, high = calibrated.distribution.interval(0.9)  # doctest: +SKIP
     """
 
+    version: int = 2
     classes: Classes
     scores: ScoreMap
-    spread: Spread
+    inputs: InputSettings
+    boxes: BoxModel
     hardness: Hardness
-    radii: tuple[float, float, float]
+    held_out_nll: dict[str, float]
     score_threshold: float
     image_ids: list[Id]
     file_names: list[str] | UnsetType = UNSET
@@ -53,37 +69,70 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         score_threshold: float | None = None,
         **alignment: Any,
     ) -> Self:
-        """Fit on images that the detector never trained on. `alignment` goes to `align`."""
+        """Fit on annotated images that the detector was never trained on.
+
+        Args:
+            gt: the annotations, or their file.
+            predictions: the detector's results on those images. Boxes, scores and classes are
+                enough. Keep the weak detections, which show where the strong ones may be wrong.
+            score_threshold: from which detections will be acted on; by default, that of the best
+                F1. The regions hold at any other threshold too.
+            alignment: `images`, `class_map` and `keep_fitted`, as for `evaluate`.
+
+        Returns:
+            The calibration, to `apply` or `save`.
+
+        Raises:
+            InputError: if there are fewer than 20 correct detections, or if the model recognised
+                some of the images as its training images.
+        """
         gt, predictions = read_ground_truth(gt), read_predictions(predictions)
         _check_scores(predictions)
-        found, features = align(gt, predictions, **alignment), Features(predictions)
-        refuse_fitted(found.gt.images, predictions, "calibrate")
+        aligned = align(gt, predictions, **alignment)
+        refuse_fitted(aligned.gt.images, predictions, "calibrate")
         if score_threshold is None:
-            score_threshold = best_f1_threshold(found) or 0.0
-        matches = matches_on_objects(found)
-        rows, residual = found.row[matches.detection], residuals(found, matches)
-        confident = predictions.score[rows] >= score_threshold
-        by_score = Ranking(found, found.score)
-        counts, correct = by_score.counts, by_score.correct
-        if (usable := min(confident.sum(), correct.sum())) < MIN_BOXES:
+            score_threshold = best_f1_threshold(aligned) or 0.0
+        outcomes, confident = Outcomes.of(aligned), predictions.score >= score_threshold
+        if (
+            usable := min((confident & outcomes.on_object).sum(), outcomes.correct.sum())
+        ) < MIN_BOXES:
             raise InputError(
                 f"{predictions.source} has only {usable} correct detections with a score of "
                 f"{score_threshold:.3f} or more, but it takes {MIN_BOXES}. Use more images."
             )
 
-        scores = ScoreMap.fit(found.score[counts], correct[counts])
-        spread = Spread.fit(features, rows, residual)
-        logits, names = scores.logits(predictions.score), found.gt.images.file_name
+        classes, images = model_classes(gt, predictions), aligned.gt.images
+        inputs = InputSettings.fit(predictions, images)
+        sample = Sample.draw(inputs.detections(predictions, classes), outcomes, inputs)
+        scores = ScoreMap.fit(
+            predictions.score[outcomes.not_ignored], outcomes.correct[outcomes.not_ignored]
+        )
+
+        matched = sample[outcomes.on_object[sample.row]]
+        examples = matched.examples(outcomes, outcomes.true_box)
+        boxes, held_out_nll = fit_box_model(matched, examples, confident[matched.row], len(classes))
+
+        judged = sample[outcomes.not_ignored[sample.row]]
+        examples = judged.examples(outcomes, outcomes.correct)
+        trained = _trained_hardness(predictions, judged.row)
+        _, covariance = boxes(judged, judged.inputs.transpose(1, 2, 0))
+        examples = hardness_examples(
+            judged, examples, covariance, scores.logits(judged.score), trained
+        )
+
         return cls(
             model=predictions.metadata.model,
-            classes=model_classes(gt, predictions),
+            classes=classes,
             scores=scores,
-            spread=spread,
-            hardness=Hardness.fit(features, found, by_score, logits, spread.corrects),
-            radii=_radii(spread(features)[rows[confident]], residual[confident]),
+            inputs=inputs,
+            boxes=boxes,
+            hardness=Hardness.fit(examples, judged.count, trained, len(classes)),
+            held_out_nll=held_out_nll,
             score_threshold=float(score_threshold),
-            image_ids=sorted(set(predictions.image_id[found.row].tolist())),
-            file_names=sorted(names) if (names != "").all() else UNSET,
+            image_ids=sorted(
+                {*images.id.tolist(), *predictions.image_id[aligned.row].tolist()}, key=str
+            ),
+            file_names=sorted(images.file_name) if (images.file_name != "").all() else UNSET,
         )
 
     def describe(self, metadata: Metadata) -> Metadata:
@@ -92,61 +141,134 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         if self.file_names:  # with those of an earlier calibration, which still has its effect
             earlier = metadata.applied.get("calibration", {}).get("file_names", ())
             images["file_names"] = [*earlier, *self.file_names]
+        family, radii = self._family_and_radii
         return replace(
             metadata,
             classes=metadata.classes or self.classes,
             model=f"{metadata.model} calibrated:{self.digest}".strip(),
-            radii=self.radii,
+            family=family,
+            radii=radii,
             applied=metadata.applied | {"calibration": images},
         )
 
     def apply(self, predictions: Predictions) -> Predictions:
-        """The same rows, with a `hardness` column and the old scores as `raw_score`."""
-        p, metadata = predictions, self.describe(predictions.metadata)
-        _check_scores(p)
-        needs_hardness = "trained" in self.hardness.areas and "hardness" not in p.extras
-        if len(p) and (needs_hardness or (self.spread.corrects and p.covariance is None)):
-            raise InputError(f"{p.source} lacks columns of the predictions that were calibrated.")
-        if not len(p):
-            extras = {"hardness": np.zeros(0)} | p.extras
-            p = p.replace(covariance=np.zeros((0, 4, 4)), extras=extras)
+        """Calibrate one image's detections, or any number of images'.
+
+        Args:
+            predictions: of the same model, from any score threshold. Each image's detections must
+                come together, since neighbours are consulted.
+
+        Returns:
+            The same rows and boxes, with calibrated scores, class vectors, `distribution` and
+            `covariance`, and the extras `hardness` and `raw_score`.
+
+        Raises:
+            InputError: if the predictions are of another model, or lack its columns.
+        """
+        metadata = self.describe(predictions.metadata)
         assert metadata.classes is not None
-        label, features = class_index(p, metadata.classes, "the calibration"), Features(p)
-        score, probs = self.scores(p.score), p.probs
+        _check_scores(predictions)
+        lacks_hardness = "trained" in self.hardness.areas and "hardness" not in predictions.extras
+        lacks_covariance = self._uses_covariance and predictions.covariance is None
+        if len(predictions) and (lacks_hardness or lacks_covariance):
+            raise InputError(
+                f"{predictions.source} lacks columns of the predictions that were calibrated."
+            )
+
+        named = with_classes(predictions, metadata.classes, "the calibration")
+        score, probs = self.scores(predictions.score), predictions.probs
         if probs is not None:
-            softmax = probs.shape[1] > len(metadata.classes)
-            probs = with_score(probs, label, score, softmax)
-            metadata = replace(metadata, activation="softmax" if softmax else "sigmoid")
-        spread = self.spread(features)
-        extras = {"raw_score": p.score} | spread.extras
-        extras["hardness"] = self.hardness(features, self.scores.logits(p.score))
-        return spread.replace(score=score, probs=probs, extras=extras, metadata=metadata)
+            label = class_index(predictions, metadata.classes, "the calibration")
+            probs = with_score(probs, label, score, named.metadata.activation == "softmax")
+            metadata = replace(metadata, activation=named.metadata.activation)
+
+        covariance, columns = self._covariance_and_columns(predictions)
+        outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
+        kept = {
+            name: column
+            for name, column in predictions.extras.items()
+            if name not in outdated and not name.endswith(COVARIANCE_SUFFIX)
+        }
+        return predictions.replace(
+            score=score,
+            probs=probs,
+            covariance=covariance,
+            extras={"raw_score": predictions.score} | kept | columns,
+            metadata=metadata,
+        )
+
+    @property
+    def _uses_covariance(self) -> bool:
+        return self.inputs.uses_covariance
+
+    @property
+    def _family_and_radii(self) -> tuple[str, tuple[float, float, float] | None]:
+        return str(self.boxes.__struct_config__.tag), getattr(self.boxes, "radii", None)
+
+    def _covariance_and_columns(
+        self, predictions: Predictions
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the (N, 4, 4) covariances, and the extra columns that calibration makes."""
+        detections = self.inputs.detections(predictions, self.classes)
+
+        def calibrate(rows: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+            return rows, self._calibrate_images(
+                detections[rows], _trained_hardness(predictions, rows)
+            )
+
+        blocks = list(detections.blocks()) or [np.zeros(0, int)]
+        columns: dict[str, np.ndarray] = {}
+        for rows, part in (
+            map_ahead(calibrate, blocks) if len(blocks) > 1 else map(calibrate, blocks)
+        ):
+            for name, values in part.items():
+                if name not in columns:
+                    columns[name] = np.empty((len(predictions), *values.shape[1:]), values.dtype)
+                columns[name][rows] = values
+        covariance = columns.pop("covariance")
+        return covariance, _covariance_parts(predictions, covariance) | columns
+
+    def _calibrate_images(
+        self, detections: Detections, trained: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        detections, inputs = self.inputs.read(detections)
+        distribution, covariance = self.boxes(detections, inputs)
+        score_logit = self.scores.logits(detections.score)
+        hardness = self.hardness(detections, inputs, covariance, score_logit, trained)
+        return {"covariance": covariance, "hardness": hardness, **distribution.to_columns()}
+
+    def _describe_boxes(self) -> str:
+        losses = ", ".join(f"{name} {loss:.2f}" for name, loss in self.held_out_nll.items())
+        return f"{self._family_and_radii[0]} (held-out NLL: {losses})"
 
     def __str__(self) -> str:
         old = np.array([0.3, 0.5, 0.7, 0.9, 0.99])
         scores = ", ".join(f"{a:g} -> {b:.2f}" for a, b in zip(old, self.scores(old), strict=True))
         areas = ", ".join(f"{name} {area:.4f}" for name, area in self.hardness.areas.items())
-        radii = ", ".join(f"{radius:.2f}" for radius in self.radii)
         return (
-            f"Scores:      {scores}\n"
-            f"Covariances: {'rescaled' if self.spread.corrects else 'added'}\n"
-            f"Radii:       {radii} sigma for 50, 90 and 95%, "
-            f"from raw score {self.score_threshold:.2f}\n"
-            f"Hardness:    {self.hardness.winner} (held-out area under risk-coverage: {areas})"
+            f"Scores:     {scores}\n"
+            f"Boxes:      {self._describe_boxes()}\n"
+            f"Hardness:   {self.hardness.winner} (held-out area under risk-coverage: {areas})"
         )
 
 
-def _radii(boxes: Predictions, residual: np.ndarray) -> tuple[float, float, float]:
-    """The Mahalanobis distances that hold each of `REGION_LEVELS` of the errors (N, 4)."""
-    assert boxes.covariance is not None
-    factor = gaussian.cholesky(boxes.covariance, jitter=1e-9)
-    distance = np.nan_to_num(np.sqrt(gaussian.mahalanobis_squared(residual, factor)), nan=1e9)
-    # The (n + 1) p-th smallest is what covers a share p of new boxes.
-    return tuple(np.quantile(distance, distributions.REGION_LEVELS, method="weibull").tolist())
+def _trained_hardness(predictions: Predictions, rows: np.ndarray) -> np.ndarray | None:
+    return predictions.extras["hardness"][rows] if "hardness" in predictions.extras else None
+
+
+def _covariance_parts(predictions: Predictions, covariance: np.ndarray) -> dict[str, np.ndarray]:
+    """Stretch an ensemble's aleatoric and epistemic parts so that they sum to the new covariance."""
+    names = [name for name in predictions.extras if name.endswith(COVARIANCE_SUFFIX)]
+    if not names or predictions.covariance is None:
+        return {}
+    # Where the old covariance is singular, the first part takes what the others do not explain.
+    old = predictions.covariance + 1e-9 * covariance
+    stretch = square_root(covariance) @ np.linalg.inv(square_root(old))
+    parts = {name: stretch @ predictions.extras[name] @ stretch.mT for name in names[1:]}
+    return {names[0]: covariance - sum(parts.values()), **parts}
 
 
 def _check_scores(predictions: Predictions) -> None:
     outside = (predictions.score < 0) | (predictions.score > 1)
-    refuse_rows(
-        outside, f"{predictions.source}, record", "score must be from 0 to 1 to be calibrated."
-    )
+    problem = "score must be from 0 to 1 to be calibrated."
+    refuse_rows(outside, f"{predictions.source}, record", problem)

@@ -5,16 +5,30 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from probdet.calibration.recalibration.features import logit, sigmoid
-from probdet.calibration.recalibration.logistic import fit_logistic
-
 _MIN_SLOPE = 0.05  # a flat stretch would tie scores, and so change AP
 _ENDS = 36.0  # beyond every logit
-_PER_SEGMENT = 150
+_PER_SEGMENT = 150  # correct detections, and as many wrong ones
+_RIDGE = 2.0
+_MAX_ROWS = 100_000  # more would hardly move a dozen weights
+
+
+def logit(probability: np.ndarray) -> np.ndarray:
+    """Return the log odds, which are finite at 0 and 1 too."""
+    probability = probability.clip(1e-15, 1 - 1e-15)
+    return np.log(probability) - np.log1p(-probability)
+
+
+def sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    """Return the inverse of `logit`."""
+    return 1 / (1 + np.exp(-log_odds.clip(-700, 700)))
 
 
 class ScoreMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Piecewise linear from logits to logits."""
+    """A piecewise linear function from the scores' logits to calibrated logits.
+
+    Attributes:
+        knots, values: the logits at which the pieces meet, before and after.
+    """
 
     knots: list[float]
     values: list[float]
@@ -26,6 +40,7 @@ class ScoreMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def fit(cls, score: np.ndarray, correct: np.ndarray) -> Self:
+        """Fit by logistic regression on (N,) scores and whether each detection is correct."""
         x = logit(score)
         # Knots go where the correct detections are; the many weak ones need few.
         segments = int(np.clip(min(correct.sum(), (~correct).sum()) // _PER_SEGMENT, 1, 8))
@@ -38,13 +53,15 @@ class ScoreMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         # The weights are departures from the identity.
         lower = np.r_[-np.inf, np.full(len(knots) - 1, _MIN_SLOPE - 1)]
-        weights = fit_logistic(basis(x), correct, x, ridge=2.0, lower=lower)
+        weights = _fit_logistic(basis(x), correct, x, lower)
         return cls(knots.tolist(), (knots + basis(knots) @ weights).tolist())
 
     def logits(self, score: np.ndarray) -> np.ndarray:
+        """Return the logits of the calibrated scores."""
         return np.interp(logit(score), self.knots, self.values)
 
     def __call__(self, score: np.ndarray) -> np.ndarray:
+        """Return the calibrated scores, in the same order as the given ones."""
         # Past a logit of 15 the steps shrink, so that float64 still tells the scores apart.
         z = self.logits(score)
         return sigmoid(np.where(z > 15, 15 + np.log1p(abs(z - 15)), z))
@@ -53,7 +70,7 @@ class ScoreMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def with_score(
     probs: np.ndarray, label: np.ndarray, score: np.ndarray, softmax: bool
 ) -> np.ndarray:
-    """Class vectors whose entry at `label` is `score`.
+    """Return class vectors like `probs` (N, K) whose entry at `label` (N,) is `score` (N,).
 
     The other classes fall in proportion when it falls, and background takes up the difference.
     When it rises under a softmax, all other entries give way in proportion.
@@ -68,3 +85,22 @@ def with_score(
     if softmax:
         result[:, -1] = (1 - np.einsum("nk->n", result[:, :-1])).clip(min=0)
     return result
+
+
+def _fit_logistic(
+    inputs: np.ndarray, target: np.ndarray, offset: np.ndarray, lower: np.ndarray
+) -> np.ndarray:
+    """Return weights (F,) for sigmoid(offset + inputs @ weights), each at least its `lower`."""
+    from scipy.optimize import Bounds, minimize
+
+    if len(target) > _MAX_ROWS:
+        rows = np.random.default_rng(0).choice(len(target), _MAX_ROWS, replace=False)
+        inputs, target, offset = inputs[rows], target[rows], offset[rows]
+
+    def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        z = offset + inputs @ weights
+        loss = (np.logaddexp(0, z) - target * z).sum() + _RIDGE * weights @ weights / 2
+        return loss / len(z), (inputs.T @ (sigmoid(z) - target) + _RIDGE * weights) / len(z)
+
+    start, bounds = np.zeros(inputs.shape[1]), Bounds(lower)
+    return minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x

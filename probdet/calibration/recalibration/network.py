@@ -1,0 +1,254 @@
+"""A small network that runs on each edge of a box, and its fitting with NumPy alone.
+
+It has two hidden layers beside a linear path. Fitting starts from given weights and frees more of
+them in stages, for as long as that helps on held-out folds of images. So thirty images adjust a few
+weights, and thousands adjust them all.
+Shapes: N detections, F inputs, H hidden units, O outputs, K classes.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from probdet.calibration.recalibration.inputs import BASIC_INPUTS
+from probdet.structures.columns import Columns
+
+FOLDS = 4
+_BATCH = 256
+_MAX_GRADIENT = 2.0
+_DECAY = {"first": 0.15, "second": 0.15, "output": 0.15, "classes": 1.0}
+
+Weights = dict[str, np.ndarray]
+# From outputs (O, 4, N) and the examples' targets, to the (N,) losses and their (O, 4, N) gradients.
+Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class Examples(Columns):
+    """Detections to learn from.
+
+    Attributes:
+        inputs: (N, F, 4).
+        label: (N,) the predicted classes.
+        target: (N, ...) whatever the loss needs.
+        weight: (N,) how much each counts.
+        fold: (N,) from 0 to `FOLDS` - 1, the same for all detections of an image.
+    """
+
+    inputs: np.ndarray
+    label: np.ndarray
+    target: np.ndarray
+    weight: np.ndarray
+    fold: np.ndarray
+
+
+class Stage(NamedTuple):
+    """One step up in capacity: which weights are free, and how long they are trained."""
+
+    name: str
+    free: str  # "basic" for the linear weights of the basic inputs, "linear", or "all"
+    rate: float
+    epochs: float
+    min_steps: int
+    max_steps: int
+
+
+STAGES = (
+    Stage("a few weights", "basic", 2e-2, 1, 60, 120),
+    Stage("linear", "linear", 3e-3, 1, 40, 120),
+    Stage("network", "all", 2e-3, 4, 40, 300),
+    Stage("network, trained longer", "all", 2e-3, 8, 80, 500),
+)
+
+
+class Network(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
+    """The weights, as a file holds them. The first input is constant, and so gives the biases.
+
+    Attributes:
+        linear: (O, F).
+        first, second, output: (H, F), (H, H) and (O, H).
+        classes: (K + 1, H), added to the first layer. The last row is for any other class.
+    """
+
+    linear: list[list[float]]
+    first: list[list[float]]
+    second: list[list[float]]
+    output: list[list[float]]
+    classes: list[list[float]]
+
+    def __post_init__(self) -> None:
+        (outputs, inputs), hidden = np.shape(self.linear), len(self.first)
+        shapes = [self.weights[name].shape[-2:] for name in ("first", "second", "output")]
+        wanted = [(hidden, inputs), (hidden, hidden), (outputs, hidden)]
+        if shapes != wanted or self.weights["classes"].shape[1:] != (hidden,):
+            raise ValueError("the network's weights do not fit together")
+
+    @classmethod
+    def from_weights(cls, weights: Weights) -> Self:
+        return cls(**{name: w.astype(float).round(5).tolist() for name, w in weights.items()})
+
+    @cached_property
+    def weights(self) -> Weights:
+        return {name: np.array(w, np.float32) for name, w in msgspec.structs.asdict(self).items()}
+
+    def __call__(self, inputs: np.ndarray, label: np.ndarray) -> np.ndarray:
+        """Return the (O, 4, N) outputs for inputs (F, 4, N) and predicted classes (N,)."""
+        return _forward(self.weights, inputs, label)[0]
+
+
+class Fit(NamedTuple):
+    """The last stage that did well on held-out images.
+
+    Attributes:
+        network: the mean of the folds' weights, which stay close since they start alike.
+        held_out: (O, 4, N), each example's outputs from the network that never saw its image.
+        losses: the mean held-out loss after each stage that was tried, by name.
+        stage: the name of the one that was kept.
+    """
+
+    network: Network
+    held_out: np.ndarray
+    losses: dict[str, float]
+    stage: str
+
+
+@cache
+def prior() -> dict[str, Network]:
+    """Return the "boxes" and "hardness" networks that three detectors' errors on COCO gave."""
+    contents = Path(__file__).with_name("prior.json").read_bytes()
+    return msgspec.json.decode(contents, type=dict[str, Network])
+
+
+def new_weights(inputs: int, hidden: int, bias: np.ndarray, seed: int = 0) -> Weights:
+    """Return weights that give `bias` (O,) for every input, and know a single class."""
+    rng = np.random.default_rng(seed)
+    weights = {
+        "linear": np.pad(bias[:, None], ((0, 0), (0, inputs - 1))),
+        "first": rng.normal(0, (3 * inputs) ** -0.5, (hidden, inputs)),
+        "second": rng.normal(0, (3 * hidden) ** -0.5, (hidden, hidden)),
+        "output": np.zeros((len(bias), hidden)),
+        "classes": np.zeros((1, hidden)),
+    }
+    return {name: values.astype(np.float32) for name, values in weights.items()}
+
+
+def fit_in_stages(
+    start: Weights,
+    examples: Examples,
+    loss: Loss,
+    classes: int,
+    stages: tuple[Stage, ...] = STAGES,
+    allowance: float = 0.0,
+) -> Fit:
+    """Fit by cross-validation, keeping each stage unless it raises the held-out loss.
+
+    Args:
+        start: the weights to begin with. What they know of classes is dropped.
+        classes: how many the detector has.
+        allowance: by how much a stage may be worse and still be kept. The mean of the folds'
+            weights overfits less than any one fold's, which is all that can be validated.
+    """
+    start = start | {"classes": np.zeros((classes + 1, len(start["first"])), np.float32)}
+    held = [np.flatnonzero(examples.fold == fold) for fold in range(FOLDS)]
+
+    def validate(by_fold: list[Weights]) -> tuple[float, np.ndarray]:
+        outputs = np.empty((len(start["linear"]), 4, len(examples)), np.float32)
+        for weights, rows in zip(by_fold, held, strict=True):
+            outputs[..., rows] = _forward(weights, *_batch(examples, rows))[0]
+        value = np.average(loss(outputs, examples.target)[0], weights=examples.weight)
+        return float(value), outputs
+
+    best = [start] * FOLDS
+    least, held_out = validate(best)
+    chosen = "as it starts"
+    losses = {chosen: least}
+    for stage in stages:
+        epoch = examples.weight.sum() / examples.weight.max() / _BATCH
+        steps = int(np.clip(stage.epochs * epoch, stage.min_steps, stage.max_steps))
+        trained = [
+            train(weights, examples, examples.weight * (examples.fold != fold), loss, stage, steps)
+            for fold, weights in enumerate(best)
+        ]
+        losses[stage.name], outputs = validate(trained)
+        if losses[stage.name] < least + allowance:
+            best, least, held_out = trained, min(least, losses[stage.name]), outputs
+            chosen = stage.name
+        elif stage.free == "all":
+            break
+    mean = {name: np.mean([weights[name] for weights in best], 0) for name in start}
+    return Fit(Network.from_weights(mean), held_out, losses, chosen)
+
+
+def train(
+    start: Weights, examples: Examples, weight: np.ndarray, loss: Loss, stage: Stage, steps: int
+) -> Weights:
+    """Return new weights, after `steps` of AdamW on batches that are drawn by `weight` (N,)."""
+    if not weight.any():
+        return start
+    weights = {name: values.copy() for name, values in start.items()}
+    rng = np.random.default_rng([steps, np.count_nonzero(weight)])
+    batches = rng.choice(len(weight), (steps, _BATCH), p=weight / weight.sum())
+    momentum = {name: np.zeros_like(values) for name, values in weights.items()}
+    power = {name: np.zeros_like(values) for name, values in weights.items()}
+    for step, rows in enumerate(batches, 1):
+        gradients = _gradients(weights, *_batch(examples, rows), examples.target[rows], loss, stage)
+        norm = math.sqrt(sum(np.vdot(gradient, gradient) for gradient in gradients.values()))
+        warm_up, cosine = min(10 * step / steps, 1), (1 + math.cos(math.pi * step / steps)) / 2
+        rate = stage.rate * warm_up * cosine
+        for name, gradient in gradients.items():
+            gradient *= _MAX_GRADIENT / max(norm, _MAX_GRADIENT)
+            momentum[name] += 0.1 * (gradient - momentum[name])
+            power[name] += 0.01 * (gradient * gradient - power[name])
+            change = momentum[name] / (np.sqrt(power[name] / (1 - 0.99**step)) + 1e-8)
+            weights[name] -= rate * (change / (1 - 0.9**step) + _DECAY.get(name, 0) * weights[name])
+    return weights
+
+
+def _batch(examples: Examples, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.ascontiguousarray(examples.inputs[rows].transpose(1, 2, 0)), examples.label[rows]
+
+
+def _forward(
+    weights: Mapping[str, np.ndarray], inputs: np.ndarray, label: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the outputs (O, 4, N), and the two hidden layers (H, 4N)."""
+    flat = inputs.reshape(len(inputs), -1)
+    first = weights["first"] @ flat
+    by_edge = first.reshape(len(first), 4, len(label))
+    by_edge += np.ascontiguousarray(weights["classes"][label].T)[:, None]
+    second = weights["second"] @ np.maximum(first, 0, out=first)
+    outputs = weights["output"] @ np.maximum(second, 0, out=second)
+    outputs += weights["linear"] @ flat
+    return outputs.reshape(len(outputs), 4, len(label)), first, second
+
+
+def _gradients(
+    weights: Weights,
+    inputs: np.ndarray,
+    label: np.ndarray,
+    target: np.ndarray,
+    loss: Loss,
+    stage: Stage,
+) -> Weights:
+    """Return the gradient of the mean loss in the weights that `stage` frees."""
+    outputs, first, second = _forward(weights, inputs, label)
+    flat = inputs.reshape(len(inputs), -1)
+    at_outputs = (loss(outputs, target)[1] / len(label)).reshape(len(outputs), -1)
+    gradients = {"linear": at_outputs @ flat.T}
+    if stage.free == "basic":
+        gradients["linear"][:, BASIC_INPUTS:] = 0
+    if stage.free == "all":
+        at_second = (weights["output"].T @ at_outputs) * (second > 0)
+        at_first = (weights["second"].T @ at_second) * (first > 0)
+        gradients["output"] = at_outputs @ second.T
+        gradients["second"] = at_second @ first.T
+        gradients["first"] = at_first @ flat.T
+        gradients["classes"] = np.zeros_like(weights["classes"])
+        np.add.at(gradients["classes"], label, at_first.reshape(len(first), 4, -1).sum(1).T)
+    return gradients

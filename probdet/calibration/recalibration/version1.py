@@ -1,0 +1,202 @@
+"""Calibrations in format version 1, which are read and applied but no longer made.
+
+They give a Gaussian whose log sigmas are linear in a few inputs, with one radius for each region.
+Their hardness is linear too. N detections.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import UNSET, UnsetType
+
+from probdet.calibration.recalibration.calibration import Calibration
+from probdet.calibration.recalibration.hardness import Order
+from probdet.calibration.recalibration.inputs import OUTWARD
+from probdet.calibration.recalibration.score_map import logit, sigmoid
+from probdet.distributions.moments import scale_covariance
+from probdet.structures import Predictions
+from probdet.structures.boxes import area, intersection
+from probdet.structures.columns import Id, dense_codes, id_array, positions
+from probdet.structures.overlaps import nearby_pairs
+from probdet.structures.predictions import COVARIANCE_SUFFIX
+
+# A calibration's digest depends on the order of its fields.
+_FIELDS = "format version model classes scores spread hardness radii score_threshold image_ids"
+
+
+class LinearInputs(NamedTuple):
+    """What both linear models read. Neighbours are of the same class, weighted by IoU x score.
+
+    Attributes:
+        confidence: (N,) the score's logit, scaled.
+        log_size: (N, 2) of width and height, against 64 px.
+        log_sigma: (N, 4) of the given covariance, or zeros.
+        neighbour_weight: (N,) the sum of the neighbours' weights.
+        disagreement: (N, 4) the mean distance to their edges, in pixels.
+        rival: (N,) the largest weight among those with a higher score.
+        enclosed: (N,) the largest share of this box inside one, times its score.
+        enclosing: (N,) the largest share of one inside this box, times its score.
+    """
+
+    confidence: np.ndarray
+    log_size: np.ndarray
+    log_sigma: np.ndarray
+    neighbour_weight: np.ndarray
+    disagreement: np.ndarray
+    rival: np.ndarray
+    enclosed: np.ndarray
+    enclosing: np.ndarray
+
+
+class CovarianceCalibrator(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Gives each box a covariance, or rescales the edges of the one it has.
+
+    Attributes:
+        corrects: whether the given covariance is rescaled, keeping its correlations.
+        growth: otherwise, the correlation of the edges in moving outward together.
+    """
+
+    corrects: bool
+    weights: list[float]
+    classes: list[Id]
+    class_offsets: list[float]
+    growth: float
+
+    def __post_init__(self) -> None:
+        if len(self.weights) != 9 or len(self.classes) != len(self.class_offsets):
+            raise ValueError("the weights have the wrong length")
+
+    def scale(self, inputs: LinearInputs, category_id: np.ndarray) -> np.ndarray:
+        """Return the (N, 4) factors on the edges' sigmas."""
+        given = inputs.log_sigma - 1.5 if self.corrects else np.zeros((1, 1))
+        terms = [
+            np.ones((1, 1)),
+            np.array([[0.5, -0.5, 0.5, -0.5]]),
+            inputs.log_size[:, [0, 1, 0, 1]],
+            inputs.log_size[:, [1, 0, 1, 0]],
+            inputs.confidence[:, None],
+            np.log(inputs.neighbour_weight + 0.02)[:, None] / 2 + 1,
+            np.log1p(inputs.disagreement) - 1,
+            given,
+            given.mean(1, keepdims=True),
+        ]
+        offset = np.append(self.class_offsets, 0)[positions(category_id, id_array(self.classes))]
+        return np.exp((offset[:, None] + _weighted_sum(self.weights, terms)).clip(-12, 12))
+
+
+class LinearHardness(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """As `Hardness`, with a linear correction of the score's logit in place of a network."""
+
+    winner: Order
+    areas: dict[str, float]
+    weights: list[float]
+    uses_covariance: bool
+
+    def __post_init__(self) -> None:
+        if len(self.weights) != 11:
+            raise ValueError("the weights have the wrong length")
+
+    def __call__(
+        self, inputs: LinearInputs, score_logit: np.ndarray, trained: np.ndarray | None
+    ) -> np.ndarray:
+        if self.winner == "trained" and trained is not None:
+            return trained
+        if self.winner != "fitted":
+            return sigmoid(-score_logit)
+        size, zero = inputs.log_size.mean(1), np.zeros(len(score_logit))
+        terms = [
+            zero + 1,
+            inputs.confidence,
+            size,
+            abs(inputs.log_size[:, 0] - inputs.log_size[:, 1]),
+            np.log(inputs.neighbour_weight + 0.02) / 2 + 1,
+            np.log1p(inputs.disagreement.mean(1)) - size,
+            inputs.rival * 3,
+            inputs.enclosed,
+            inputs.enclosing,
+            inputs.log_sigma.mean(1) - size - 1.5 if self.uses_covariance else zero,
+            zero if trained is None else logit(trained.astype(float)).clip(-8, 8) / 4,
+        ]
+        return sigmoid(-(score_logit + _weighted_sum(self.weights, terms)))
+
+
+class CalibrationVersion1(Calibration, frozen=True, kw_only=True):
+    """What `Calibration.load` gives for a version 1 file."""
+
+    version: int = 1
+    spread: CovarianceCalibrator
+    hardness: LinearHardness  # type: ignore[assignment]
+    radii: tuple[float, float, float]
+    inputs: None | UnsetType = UNSET  # type: ignore[assignment]
+    boxes: None | UnsetType = UNSET  # type: ignore[assignment]
+    held_out_nll: None | UnsetType = UNSET  # type: ignore[assignment]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        return {name: fields[name] for name in _FIELDS.split()} | fields
+
+    @property
+    def _uses_covariance(self) -> bool:
+        return self.spread.corrects
+
+    @property
+    def _family_and_radii(self) -> tuple[str, tuple[float, float, float] | None]:
+        return "gaussian", self.radii
+
+    def _covariance_and_columns(
+        self, predictions: Predictions
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        inputs, extras = _linear_inputs(predictions), predictions.extras
+        score_logit = self.scores.logits(predictions.score)
+        columns = {"hardness": self.hardness(inputs, score_logit, extras.get("hardness"))}
+        scale, growth = self.spread.scale(inputs, predictions.category_id), self.spread.growth
+        if not self.spread.corrects or predictions.covariance is None:
+            correlation = (1 - growth) * np.eye(4) + growth * np.outer(OUTWARD, OUTWARD)
+            return scale_covariance(correlation, scale), columns
+        for name, part in extras.items():
+            if name.endswith(COVARIANCE_SUFFIX):
+                columns[name] = scale_covariance(part, scale)
+        return scale_covariance(predictions.covariance, scale), columns
+
+    def _describe_boxes(self) -> str:
+        radii = ", ".join(f"{radius:.2f}" for radius in self.radii)
+        return f"Gaussian, with radii of {radii} sigma for 50, 90 and 95%"
+
+
+def _weighted_sum(weights: list[float], terms: list[np.ndarray]) -> Any:
+    return sum(weight * term for weight, term in zip(weights, terms, strict=True))
+
+
+def _linear_inputs(predictions: Predictions) -> LinearInputs:
+    box, score = predictions.mean, predictions.score
+    image, label = dense_codes(predictions.image_id), dense_codes(predictions.category_id)
+    group = dense_codes(image * (label.max(initial=0) + 1) + label)
+    box_area, sums, peaks = (
+        area(box).clip(min=1e-9),
+        np.zeros((len(box), 5)),
+        np.zeros((len(box), 3)),
+    )
+    for ours, theirs in nearby_pairs(box, group, box, group):
+        shared = intersection(box.take(ours, 0), box.take(theirs, 0))
+        real = np.flatnonzero((shared > 0) & (ours != theirs))
+        ours, theirs, shared = ours[real], theirs[real], shared[real]
+        weight = shared / (box_area[ours] + box_area[theirs] - shared) * score[theirs]
+        starts, scored = np.flatnonzero(np.diff(ours, prepend=-1)), shared * score[theirs]
+        distance = abs(box[ours] - box[theirs]) * weight[:, None]
+        rival = weight * (score[theirs] > score[ours])
+        sums[ours[starts]] = np.add.reduceat(np.column_stack([weight, distance]), starts)
+        peaks[ours[starts]] = np.maximum.reduceat(
+            np.column_stack([rival, scored / box_area[ours], scored / box_area[theirs]]), starts
+        )
+    log_sigma = np.zeros(box.shape)
+    if predictions.sigma is not None:
+        log_sigma = np.log(predictions.sigma.clip(min=0.01))
+    return LinearInputs(
+        logit(score).clip(-8, 8) / 4,
+        np.log((box[:, 2:] - box[:, :2]).clip(min=1) / 64),
+        log_sigma,
+        sums[:, 0],
+        sums[:, 1:] / (sums[:, :1] + 0.05),
+        *peaks.T,
+    )
