@@ -67,11 +67,19 @@ class BoxDistribution(ABC):
             columns: their extra columns, which include those that `to_columns` gave.
             radii: their calibrated Mahalanobis radii, which only a Gaussian has.
         """
-        return cls(box, **{field: columns[name] for field, name in cls.COLUMNS.items()})
+        arrays = {field: columns[name] for field, name in cls.COLUMNS.items() if name in columns}
+        return cls(box, **arrays)  # type: ignore[arg-type]
+
+    @classmethod
+    def required_columns(cls) -> set[str]:
+        """Return the names of those `COLUMNS` whose arrays have no default."""
+        required = (f.name for f in dataclasses.fields(cls) if f.default is dataclasses.MISSING)
+        return {cls.COLUMNS[field] for field in required if field in cls.COLUMNS}
 
     def to_columns(self) -> dict[str, np.ndarray]:
         """Return the extra columns that carry this distribution through prediction files."""
-        return {name: getattr(self, field) for field, name in self.COLUMNS.items()}
+        columns = {name: getattr(self, field) for field, name in self.COLUMNS.items()}
+        return {name: column for name, column in columns.items() if column is not None}
 
     def invalid_rows(self) -> np.ndarray:
         """Return an (N,) mask of the rows whose stored parameters describe no distribution."""

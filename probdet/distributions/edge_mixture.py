@@ -65,9 +65,9 @@ class EdgeMixture(BoxDistribution):
         regime_weight: (N, M), summing to 1.
         weight: (N, M, 4, K), each component's share of its edge, summing to 1.
         shift, sigma: (N, M, 4, K), each component's mean and standard deviation in pixels.
-        edge_levels: (N, 3), how much of its edge's distribution an interval must hold, on average,
-            for all four to hold 50%, 90% and 95% of true boxes. Without them, the edges count as
-            independent.
+        edge_levels: (N, 3), how much of their edges' distributions the four intervals must hold,
+            as a geometric mean, to hold 50%, 90% and 95% of true boxes together. Without them,
+            the edges count as independent.
 
     Example:
         >>> weight, shift, sigma = (
@@ -98,9 +98,6 @@ class EdgeMixture(BoxDistribution):
         regime_weight, *others = components
         arrays = (array.transpose(3, 1, 2, 0) for array in others)
         return cls(box, regime_weight.T, *arrays, edge_levels=edge_levels)  # type: ignore[misc]
-
-    def to_columns(self) -> dict[str, np.ndarray]:
-        return super().to_columns() | {self.COLUMNS["edge_levels"]: self._edge_levels}
 
     def invalid_rows(self) -> np.ndarray:
         shape = self.weight.shape
@@ -206,7 +203,10 @@ class EdgeMixture(BoxDistribution):
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         check_level(level)
         edge_level = from_gumbel(_interpolate(to_gumbel(np.array(level)), *self._level_map()))
-        below, above = (self._tail_shares * (1 - edge_level[:, None])).clip(1e-13, 0.5)
+        # The edges' powers sum to 4, so independent edges would hold with edge_level ** 4.
+        power = self._tail_shares.sum(0)
+        outside = (1 - edge_level[:, None] ** power).clip(min=1e-10)
+        below, above = outside * self._tail_shares / power
         return self.edge_quantile(below), self.edge_quantile(1 - above)
 
     @cached_property
@@ -215,8 +215,9 @@ class EdgeMixture(BoxDistribution):
 
     def edge_level(self, boxes: np.ndarray) -> np.ndarray:
         """Return the (N,) least level of the edges at which their intervals hold `boxes` (N, 4)."""
-        cdf = self.edge_cdf(boxes)
-        return (1 - (np.stack([cdf, 1 - cdf]) / self._tail_shares).min((0, 2))).clip(min=0)
+        cdf, power = self.edge_cdf(boxes), self._tail_shares.sum(0)
+        outside = (np.stack([cdf, 1 - cdf]) * power / self._tail_shares).min(0)
+        return ((1 - outside).clip(0, 1) ** (1 / power)).max(1)
 
     def region_level(self, boxes: np.ndarray) -> np.ndarray:
         regions, edges = self._level_map()

@@ -106,7 +106,7 @@ def join(
         probs=probs,
         gt=gt,
         predictions=predictions,
-        notes=notes,
+        notes=(*gt.notes, *notes),
     )
     if (image < 0).any():
         aligned = aligned.noting(f"Left out {(image < 0).sum()} detections on unannotated images.")

@@ -107,6 +107,7 @@ class GroundTruth(Columns):
         parents: each class's direct superclasses.
         relative: whether boxes and areas are still fractions of the image; see `with_sizes`.
         source: the file's name, for messages.
+        notes: what was assumed or mended in reading, for the user.
         files: all that was read, where that is more than `source`.
         rules: how the dataset is meant to be scored.
     """
@@ -124,6 +125,7 @@ class GroundTruth(Columns):
     relative: bool = False
     source: str = "the ground truth"
     files: tuple[Path, ...] = ()
+    notes: tuple[str, ...] = ()
     rules: DatasetRules = DatasetRules()
 
     def on_images(self, keep: np.ndarray) -> Self:

@@ -65,7 +65,7 @@ def _check_covariances(covariance: np.ndarray, where: str, first: int) -> None:
 
 def _check_distribution(predictions: Predictions, where: str, first: int) -> None:
     family = predictions.metadata.family
-    missing = set(FAMILIES[family].COLUMNS.values()) - set(predictions.extras)
+    missing = FAMILIES[family].required_columns() - set(predictions.extras)
     if family != "gaussian" and predictions.covariance is None:
         missing.add("bbox_covar")
     if missing:

@@ -19,7 +19,7 @@ from probdet.errors import InputError
 from probdet.evaluation.matching.greedy import best_f1_threshold
 from probdet.files import PathLike
 from probdet.structures import Classes, GroundTruth, Metadata, Predictions
-from probdet.structures.class_alignment import class_index, model_classes, with_classes
+from probdet.structures.class_alignment import activation_of, class_index, model_classes
 from probdet.structures.columns import Id
 from probdet.structures.fitted_images import refuse_fitted
 from probdet.structures.predictions import COVARIANCE_SUFFIX
@@ -175,12 +175,11 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
                 f"{predictions.source} lacks columns of the predictions that were calibrated."
             )
 
-        named = with_classes(predictions, metadata.classes, "the calibration")
+        label = class_index(predictions, metadata.classes, "the calibration")
         score, probs = self.scores(predictions.score), predictions.probs
         if probs is not None:
-            label = class_index(predictions, metadata.classes, "the calibration")
-            probs = with_score(probs, label, score, named.metadata.activation == "softmax")
-            metadata = replace(metadata, activation=named.metadata.activation)
+            metadata = replace(metadata, activation=activation_of(predictions, metadata.classes))
+            probs = with_score(probs, label, score, metadata.activation == "softmax")
 
         covariance, columns = self._covariance_and_columns(predictions)
         outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
