@@ -13,7 +13,8 @@ from probdet.errors import InputError, check_version
 from probdet.structures.columns import Columns, positions
 from probdet.structures.ground_truth import Classes, Images
 
-# Version 2 added families other than the Gaussian. Files without one are written as version 1.
+# Version 2 added families other than the Gaussian, and relative boxes. Files with neither are
+# written as version 1.
 FORMAT_VERSION = 2
 COVARIANCE_SUFFIX = "_covar"  # of the columns that are covariances over the corners
 
@@ -36,6 +37,8 @@ class Metadata:
         applied: what was done to the images or the detections, such as a corruption.
         trained_on: those of `images` that the model recognised as its training images.
         family: the name in `probdet.distributions.FAMILIES` of the boxes' distribution.
+        relative: whether the boxes are still fractions of the image, as YOLO's text files have
+            them. Joining them to ground truth turns them into pixels.
     """
 
     classes: Classes | None = None
@@ -47,6 +50,7 @@ class Metadata:
     applied: dict[str, Any] = field(default_factory=dict)
     trained_on: Images | None = None
     family: str = "gaussian"
+    relative: bool = False
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -67,8 +71,10 @@ class Metadata:
             del fields["trained_on"]
         if self.family == "gaussian":
             del fields["family"]
+        if not self.relative:
+            del fields["relative"]
         return {
-            "version": FORMAT_VERSION if "family" in fields else 1,
+            "version": FORMAT_VERSION if "family" in fields or self.relative else 1,
             **msgspec.to_builtins(fields),
         }
 
