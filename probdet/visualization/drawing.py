@@ -106,7 +106,7 @@ def draw(
     lowest_first = range(len(predictions) - 1, -1, -1)
     strokes += [_Stroke(outlines[row], colours[row], thin) for row in lowest_first]
     strokes += [_Stroke(_sides(boxes[row]), colours[row], line_width) for row in lowest_first]
-    picture = _with_strokes(picture, strokes)
+    _draw_strokes(picture, strokes)
 
     layout = LabelLayout(picture, 5 * line_width + 1, key)
     layout.avoid(boxes, outlines.reshape(-1, outlines.shape[2], 2))
@@ -123,20 +123,30 @@ def _sides(box: np.ndarray) -> np.ndarray:
     return box.round()[[0, 1, 2, 1, 2, 3, 0, 3, 0, 1]].reshape(1, 5, 2)
 
 
-def _with_strokes(picture: Image.Image, strokes: list[_Stroke]) -> Image.Image:
-    """Return the picture with these lines, each with a dark rim that shows on any background."""
-    # Pillow does not smooth lines, so a small picture is drawn on at twice its size.
+def _draw_strokes(picture: Image.Image, strokes: list[_Stroke]) -> None:
+    """Draw lines on `picture`, each with a dark rim that shows it on any background."""
+    if not strokes:
+        return
+    points = np.concatenate([stroke.lines.reshape(-1, 2) for stroke in strokes])
+    margin = max(stroke.width for stroke in strokes) + 2
+    low = (points.min(0) - margin).clip(0, picture.size).astype(int)
+    high = (points.max(0) + margin).clip(0, picture.size).astype(int)
+    if (high <= low).any():
+        return
+
+    # Pillow does not smooth lines, so the part that they touch is drawn on at twice its size.
     zoom = 2 if max(picture.size) <= _MAX_SMOOTHED_SIDE else 1
-    canvas = picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
+    part = (*low.tolist(), *high.tolist())
+    canvas = picture.resize(tuple(zoom * (high - low)), Image.Resampling.NEAREST, part)
     pen = ImageDraw.Draw(canvas)
     for stroke in strokes:
-        lines = [(zoom * line).round().ravel().tolist() for line in stroke.lines]
+        lines = [line.ravel().tolist() for line in (zoom * (stroke.lines - low)).round()]
         width = round(zoom * stroke.width)
         for line in lines:
             pen.line(line, _RIM_COLOUR, width + 2)
         for line in lines:
             pen.line(line, stroke.colour, width)
-    return canvas.reduce(zoom)
+    picture.paste(canvas.reduce(zoom), part)
 
 
 def _class_colours(predictions: Predictions) -> list[str]:

@@ -1,7 +1,7 @@
 """Text on a drawn image: the key, and each detection's label where it hides least."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from probdet.visualization.style import font_file, printable
 
 _MAX_NAME_LENGTH = 40
+_CACHED_LABELS = 1024
 _KEY_COLOUR = "#1B1F23"
 # What it costs a label to cover one pixel of each.
 _BOX_COST, _LINE_COST, _LABEL_COST, _KEY_COST = 1, 6, 12, 255
@@ -34,10 +35,10 @@ class LabelLayout:
         self._placed: list[tuple[Image.Image, tuple[int, int]]] = []
 
         one_line = "  ·  ".join(key)
-        lines = [one_line] if key and self._width(one_line) <= picture.width else key
+        lines = [one_line] if key and _width(one_line, font_size) <= picture.width else key
         top = picture.height
         for line in reversed(lines):
-            tile = self._render(line, "white", _KEY_COLOUR)
+            tile = _render(line, font_size, "white", _KEY_COLOUR)
             top -= tile.height
             self._place(tile, 0, top, _KEY_COST)
 
@@ -54,10 +55,10 @@ class LabelLayout:
         text, length = f"{name} {suffix}", min(len(name), _MAX_NAME_LENGTH)
         if length < len(name):
             text = f"{name[:length]}… {suffix}"
-        while length and self._width(text) > self._picture.width:
+        while length and _width(text, self._font_size) > self._picture.width:
             length -= 1
             text = f"{name[:length]}… {suffix}"
-        tile = self._render(text, "black", colour)
+        tile = _render(text, self._font_size, "black", colour)
 
         # Outside the box's corners, and then inside them.
         x1, y1, x2, y2 = box.round().astype(int).tolist()
@@ -86,21 +87,25 @@ class LabelLayout:
         area = self._cost[y1:y2, x1:x2]
         np.maximum(area, cost, out=area)
 
-    def _runs(self, text: str) -> list[tuple[str, ImageFont.FreeTypeFont]]:
-        """Split `text` by the font that has its characters, since Pillow takes one at a time."""
-        runs = groupby(text, font_file)
-        return [("".join(run), _font(path, self._font_size)) for path, run in runs if path]
 
-    def _width(self, text: str) -> int:
-        """Return the width of a label, with its margins."""
-        return round(
-            sum(font.getlength(run) for run, font in self._runs(text)) + self._font_size / 2
-        )
+@lru_cache(_CACHED_LABELS)
+def _render(text: str, font_size: int, colour: str, background: str) -> Image.Image:
+    """Return a label as a small picture of its own."""
+    tile = Image.new("RGB", (_width(text, font_size), round(1.3 * font_size)), background)
+    pen, left = ImageDraw.Draw(tile), font_size / 4
+    for run, font in _runs(text, font_size):
+        pen.text((round(left), font_size), run, colour, font, anchor="ls")
+        left += font.getlength(run)
+    return tile
 
-    def _render(self, text: str, colour: str, background: str) -> Image.Image:
-        tile = Image.new("RGB", (self._width(text), round(1.3 * self._font_size)), background)
-        pen, left = ImageDraw.Draw(tile), self._font_size / 4
-        for run, font in self._runs(text):
-            pen.text((round(left), self._font_size), run, colour, font, anchor="ls")
-            left += font.getlength(run)
-        return tile
+
+@lru_cache(_CACHED_LABELS)
+def _width(text: str, font_size: int) -> int:
+    """Return the width of a label in pixels, with its margins."""
+    return round(sum(font.getlength(run) for run, font in _runs(text, font_size)) + font_size / 2)
+
+
+def _runs(text: str, font_size: int) -> list[tuple[str, ImageFont.FreeTypeFont]]:
+    """Split `text` by the font that has its characters, since Pillow takes one at a time."""
+    runs = groupby(text, font_file)
+    return [("".join(run), _font(path, font_size)) for path, run in runs if path]
