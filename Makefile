@@ -17,7 +17,21 @@ lint: env
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-env: .conda/.pip-done
+# The solver falls back on a CPU build where it sees no driver, or too old a one.
+env: .conda/.pip-done .conda/.runtime-done
+	@if [ -z "$(CPU_ONLY)" ] && { nvidia-smi -L 2>/dev/null | grep -q '^GPU' || \
+	    lspci 2>/dev/null | grep -Eq '(VGA|3D).*NVIDIA'; } && \
+	  ! "$(BIN)/python" -c 'import sys, torch; sys.exit(not torch.version.cuda)'; then \
+	  echo "This machine has an NVIDIA GPU, but .conda holds a PyTorch without CUDA." >&2; \
+	  echo "Install or update the driver, remove .conda, and run make env again." >&2; \
+	  echo "To go on with the CPU, add CPU_ONLY=1 to each make command." >&2; \
+	  exit 2; fi
+
+# Wheels from pip would load the system's libstdc++, which may be too old for conda's libraries that
+# come after them. Python runs a .pth file at every start, so this holds without activation.
+.conda/.runtime-done: .conda/.conda-done
+	"$(BIN)/python" tools/preload_libstdcxx.py
+	touch $@
 
 .conda/.conda-done: environment.yml
 	@test -n "$(CONDA)" || { \
@@ -26,6 +40,7 @@ env: .conda/.pip-done
 	  exit 2; }
 	rm -rf .conda
 	"$(CONDA)" env create --yes --quiet --prefix "$(ENV)" --file environment.yml
+	@"$(BIN)/python" -c 'import torch; print("PyTorch", torch.__version__, "was installed for", f"CUDA {torch.version.cuda}." if torch.version.cuda else "the CPU only.")'
 	touch $@
 
 # Pinned to conda's own PyTorch, which Detectron2 was compiled against. Two dependencies bring two
