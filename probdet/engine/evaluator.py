@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
@@ -38,7 +39,8 @@ class ProbabilisticEvaluator(DatasetEvaluator):
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
-            self.parts.append(to_predictions(output["instances"], self.metadata, item["image_id"]))
+            image_id = np.asarray(item["image_id"]).item()  # it may be one of NumPy's scalars
+            self.parts.append(to_predictions(output["instances"], self.metadata, image_id))
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         parts = [part for share in comm.gather(self.parts) for part in share]

@@ -17,8 +17,9 @@ from detectron2.utils import comm
 
 from probdet.data.images import read_image
 from probdet.engine.datasets import Dataset
-from probdet.errors import InputError
+from probdet.errors import InputError, first_few
 from probdet.inference.preprocessing import to_tensor
+from probdet.structures import GroundTruth
 from probdet.structures.boxes import area
 from probdet.structures.columns import rows_by_group
 
@@ -78,24 +79,85 @@ class TrainingSet(torch.utils.data.Dataset):
 
 
 def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
-    gt = dataset.gt[~dataset.gt.crowd]
-    if empty := np.count_nonzero(area(gt.box) == 0):
-        logger.warning("Dropped %d boxes of zero area from %s.", empty, gt.source)
-        gt = gt[area(gt.box) > 0]
-    images = gt.images
+    gt = _trainable_objects(dataset.gt)
+    images, without_objects = gt.images, []
     for index, rows in enumerate(rows_by_group(gt.image, len(images))):
-        if len(rows) or not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-            size = int(images.width[index]), int(images.height[index])
-            path = dataset.folder / images.file_name[index]
-            yield _Example(path, size, gt.box[rows], gt.label[rows], gt.relative)
+        if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and not len(rows):
+            without_objects.append(images.file_name[index])
+            continue
+        size = int(images.width[index]), int(images.height[index])
+        path = dataset.folder / images.file_name[index]
+        yield _Example(path, size, gt.box[rows], gt.label[rows], gt.relative)
+    if without_objects:
+        logger.warning(
+            "Left out %d images of %s that have no object to train on: %s. "
+            "DATALOADER.FILTER_EMPTY_ANNOTATIONS False keeps them.",
+            *(len(without_objects), gt.source, first_few(without_objects)),
+        )
 
 
-def _batch_keys(cfg: CfgNode, wide: list[bool]) -> Iterator[list[tuple[int, int]]]:
+def _trainable_objects(gt: GroundTruth) -> GroundTruth:
+    """Return the objects that a detector can learn from, and log all that is left out."""
+    is_empty = ~gt.crowd & (area(gt.box) == 0)
+    for dropped, kind in ((gt.crowd, "crowd regions"), (is_empty, "boxes of zero area")):
+        if dropped.any():
+            files = first_few(gt.images.file_name[np.unique(gt.image[dropped])])
+            logger.warning("Dropped %d %s from %s, in %s.", dropped.sum(), kind, gt.source, files)
+    kept = gt[~gt.crowd & ~is_empty]
+    unlearned = np.setdiff1d(np.arange(len(gt.classes)), kept.label)
+    is_crowd_only = np.isin(unlearned, gt.label[gt.crowd])
+    for labels, reason in (
+        (unlearned[is_crowd_only], "only crowd regions"),
+        (unlearned[~is_crowd_only], "no usable object"),
+    ):
+        if len(labels):
+            names = first_few((gt.classes.names[label] for label in labels), 20)
+            logger.warning(
+                "%s has %s of %d classes, and so does not teach them: %s.",
+                *(gt.source, reason, len(labels), names),
+            )
+    return kept
+
+
+def report_skipped(batch: list[dict[str, Any]], reported: set[str]) -> None:
+    """Log why images gave way to others in `batch`, unless `reported` has it, and add it there."""
+    for item in batch:
+        if "image" not in item:
+            raise InputError(f"Many images in a row are unusable. {item['skipped'][0]}")
+        for problem in set(item["skipped"]) - reported:
+            logger.warning("Skipped: %s", problem)
+            reported.add(problem)
+
+
+def repeat_factors(cfg: CfgNode, labels: list[np.ndarray]) -> np.ndarray | None:
+    """Return how often each image is drawn in an epoch, on average (Gupta et al. 2019, LVIS).
+
+    Args:
+        cfg: gives the DATALOADER keys.
+        labels: the labels of each of N images.
+
+    Returns:
+        (N,) factors of at least 1, or None if the sampler draws each image once.
+    """
+    if cfg.DATALOADER.SAMPLER_TRAIN != "RepeatFactorTrainingSampler":
+        return None
+    images_per_class = np.bincount(np.concatenate([np.unique(image) for image in labels]))
+    rarity = cfg.DATALOADER.REPEAT_THRESHOLD * len(labels) / images_per_class.clip(min=1)
+    factors = np.sqrt(rarity) if cfg.DATALOADER.REPEAT_SQRT else rarity
+    return np.array([factors[image].max(initial=1.0) for image in labels])
+
+
+def _batch_keys(
+    cfg: CfgNode, wide: list[bool], repeats: np.ndarray | None
+) -> Iterator[list[tuple[int, int]]]:
     """Yield the indices of each whole batch, from iteration 0. A batch has one orientation."""
     waiting: dict[bool, list[tuple[int, int]]] = {False: [], True: []}
     for epoch in count():
         rng = np.random.default_rng([cfg.SEED, epoch])
-        rows, seeds = rng.permutation(len(wide)), rng.integers(1 << 32, size=len(wide))
+        rows = np.arange(len(wide))
+        if repeats is not None:  # a fraction is the chance of one more copy
+            rows = rows.repeat((repeats + rng.random(len(rows))).astype(int))
+        rows, seeds = rng.permutation(rows), rng.integers(1 << 32, size=len(rows))
         for row, seed in zip(rows.tolist(), seeds.tolist(), strict=True):
             batch = waiting[wide[row]]
             batch.append((row, seed))
@@ -108,7 +170,8 @@ def batches(cfg: CfgNode, examples: TrainingSet, start: int) -> Iterator[list[di
     """Return an iterator over this process's share of each batch, from iteration `start`."""
     grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     wide = [grouped and example.size[0] > example.size[1] for example in examples.examples]
-    keys = islice(_batch_keys(cfg, wide), start, cfg.SOLVER.MAX_ITER)
+    repeats = repeat_factors(cfg, [example.labels for example in examples.examples])
+    keys = islice(_batch_keys(cfg, wide, repeats), start, cfg.SOLVER.MAX_ITER)
     share = (batch[comm.get_rank() :: comm.get_world_size()] for batch in keys)
     workers = min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
     return iter(

@@ -1,9 +1,11 @@
 """All that a run needs before its first step, so that mistakes show before any work is done."""
 
+import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
@@ -11,16 +13,28 @@ from detectron2.utils import comm
 from probdet.data import align
 from probdet.data.fingerprints import Fingerprints
 from probdet.data.formats.records import empty_predictions
+from probdet.engine.class_order import name_classes
 from probdet.engine.datasets import Dataset, load_datasets
 from probdet.engine.resuming import check_changes
+from probdet.engine.solver import scaled_to_processes
 from probdet.engine.training_images import record_training_images
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
-from probdet.modeling.config import set_class_count
+from probdet.modeling.config import DATASET_KEYS, as_tuple, check_choices, set_class_count
+from probdet.modeling.stock import refuse_unsupported_keys, use_gaussian_counterpart
 from probdet.modeling.weights.checkpoint import Checkpoint, built_in_models, latest_checkpoint
-from probdet.modeling.weights.files import hub_weights_in, read_weight_file
-from probdet.modeling.weights.loading import Weights, build_detector, read_weights, weights_of
+from probdet.modeling.weights.files import check_torch_version, read_weight_file
+from probdet.modeling.weights.loading import (
+    Weights,
+    build_detector,
+    check_architecture,
+    is_run_folder,
+    read_weights,
+    weights_of,
+)
 from probdet.structures import Classes, Metadata
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class Setup:
         model: the detector, with `weights` loaded.
         resumed: the checkpoint that the run goes on from, if any.
         training_images: fingerprints of all that the model will have learned from.
+        skipped: how many training images were left out as unusable.
     """
 
     cfg: CfgNode
@@ -43,6 +58,7 @@ class Setup:
     weights: Weights
     resumed: Checkpoint | None
     training_images: Fingerprints | None
+    skipped: int
 
 
 def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
@@ -56,8 +72,14 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     Returns:
         Everything that `Run` needs.
     """
-    requested, cfg, frozen = cfg, cfg.clone(), cfg.PROBDET.FREEZE_DETECTOR
+    check_torch_version()
+    requested = _adapted(cfg)
+    cfg, frozen = requested.clone(), cfg.PROBDET.FREEZE_DETECTOR
     _check_settings(cfg, eval_only)
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+    if cfg.FLOAT32_PRECISION:
+        torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
+        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
     resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
     datasets = {
         role: [] if eval_only and role != "TEST" else load_datasets(cfg, role)
@@ -67,8 +89,15 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     weights.configure(cfg)
 
     # A detector that is not being trained keeps its own classes.
-    classes = weights.classes if eval_only or frozen else None
-    classes = classes or _common_classes(datasets["TRAIN"] or datasets["TEST"][:1])
+    classes, will_train = weights.classes, not eval_only and not frozen
+    if weights.classes is None:
+        labelled = (datasets["TRAIN"] or datasets["TEST"])[0]
+        weights, classes = name_classes(cfg, weights, labelled, will_train)
+        if eval_only and classes and not any("gaussian_head." in key for key in weights.state):
+            logger.info("%s has no Gaussian head, so its plain boxes are scored.", weights.source)
+            cfg.PROBDET.LOSS = "none"
+    if will_train or classes is None:
+        classes = _common_classes(datasets["TRAIN"] or datasets["TEST"][:1])
     if resumed and resumed.classes != classes:
         raise InputError(f"{cfg.OUTPUT_DIR} was trained on other classes than DATASETS.TRAIN has.")
     for dataset in (*datasets["CALIBRATION"], *datasets["TEST"]):
@@ -85,18 +114,47 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     model = build_detector(cfg, classes)
     fresh = "gaussian_head." if frozen else ""
     weights.load_into(model, may_lack=() if eval_only or resumed else (fresh,))
-    training_images = record_training_images(cfg, datasets, inherited)
-    return Setup(cfg, datasets, classes, model, weights, resumed, training_images)
+    training_images, problems = record_training_images(cfg, datasets, inherited)
+    datasets["TRAIN"] = [_without_unusable(dataset, problems) for dataset in datasets["TRAIN"]]
+    return Setup(cfg, datasets, classes, model, weights, resumed, training_images, len(problems))
+
+
+def _adapted(cfg: CfgNode) -> CfgNode:
+    """Return a copy for probdet's model and this many processes, or refuse what it asks for."""
+    cfg = scaled_to_processes(cfg, comm.get_world_size())
+    use_gaussian_counterpart(cfg)
+    check_architecture(cfg)
+    refuse_unsupported_keys(cfg)
+    check_choices(cfg)
+    cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS = str(cfg.OUTPUT_DIR), str(cfg.MODEL.WEIGHTS)
+    for key in DATASET_KEYS:  # a script may have set a bare name or a `Path`
+        name = key.removeprefix("DATASETS.")
+        cfg.DATASETS[name] = as_tuple(cfg.DATASETS[name])
+    return cfg
+
+
+def _without_unusable(dataset: Dataset, problems: dict[Path, str]) -> Dataset:
+    """Name and leave out the images that are missing, unreadable or not of the annotated size."""
+    gt = dataset.gt
+    paths = [dataset.folder / name for name in gt.images.file_name]
+    unusable = [problems[path] for path in paths if path in problems]
+    if not unusable:
+        return dataset
+    if len(unusable) == len(paths):
+        raise InputError(f"None of the {len(paths)} images of {gt.source} is usable. {unusable[0]}")
+    for problem in unusable:
+        logger.warning("Skipped: %s", problem)
+    logger.warning("Skipped %d of the %d images of %s.", len(unusable), len(paths), gt.source)
+    return replace(dataset, gt=gt.on_images(np.array([path not in problems for path in paths])))
 
 
 def _starting_point(source: str, resumed: Checkpoint | None) -> tuple[Weights, Fingerprints | None]:
     """Return the weights to start from, and the images that they are known to have learned from."""
-    checkpoint = resumed
-    if checkpoint is None and source and Path(source).is_dir() and not hub_weights_in(Path(source)):
-        checkpoint = Checkpoint.load_trained(source)
-    if checkpoint is not None:
-        return weights_of(checkpoint), checkpoint.training_images
+    if resumed is not None:
+        return weights_of(resumed), resumed.training_images
     weights = read_weights(source)
+    if weights.origin is not None and is_run_folder(source):
+        return weights, Checkpoint.load_trained(source).training_images
     if weights.origin is None or source in built_in_models():
         return weights, None
     return weights, Checkpoint.from_contents(read_weight_file(source), source).training_images

@@ -19,7 +19,7 @@ from probdet.engine import run_folder
 from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
-from probdet.engine.loader import TrainingSet, batches
+from probdet.engine.loader import TrainingSet, batches, report_skipped
 from probdet.engine.preparation import Setup, prepare
 from probdet.engine.trainer import Trainer
 from probdet.errors import InputError
@@ -55,7 +55,7 @@ def run(
         else:
             job.train(config_file)
         if job.skipped:
-            logger.warning("%d unreadable images were skipped; they are named above.", job.skipped)
+            logger.warning("%d unusable images were skipped; they are named above.", job.skipped)
     return int(job.skipped > 0)
 
 
@@ -70,7 +70,7 @@ class Run:
     def __init__(self, prepared: Setup, eval_only: bool) -> None:
         self.cfg, self.datasets, self.model = prepared.cfg, prepared.datasets, prepared.model
         self.folder, self.resumed = Path(self.cfg.OUTPUT_DIR), prepared.resumed
-        self.frozen, self.skipped = self.cfg.PROBDET.FREEZE_DETECTOR, 0
+        self.frozen, self.skipped = self.cfg.PROBDET.FREEZE_DETECTOR, prepared.skipped
         weights, self.training_images = prepared.weights, prepared.training_images
         self.metadata = Metadata(
             prepared.classes, fitted_on=weights.fitted_on if eval_only else None
@@ -79,8 +79,8 @@ class Run:
         if eval_only and weights.calibration:
             self.calibration = Calibration.from_dict(weights.calibration, weights.source)
 
-    def train(self, config_file: PathLike | None = None) -> None:
-        """Train the detector or fit its head, and then calibrate and evaluate it."""
+    def train(self, config_file: PathLike | None = None) -> dict[str, Any]:
+        """Train the detector or fit its head, calibrate it, and return its test results."""
         if comm.is_main_process():
             run_folder.write_config(self.cfg, config_file)
             run_folder.drop_unfinished_line(self.folder / "metrics.json")
@@ -94,8 +94,10 @@ class Run:
                         for writer in writers:
                             writer.write()
                     storage.step()
-                self._finish()
-                _record_results(self.evaluate())
+                self.finish()
+                results = self.evaluate()
+                _record_results(results)
+                return results
             finally:
                 with ExitStack() as stack:  # each is closed, even if another cannot be written
                     for writer in writers:
@@ -109,7 +111,7 @@ class Run:
             self.skipped += skipped
             logger.info("Fitting the Gaussian head on %d detections.", len(observations.target))
             yield from fit_head(self.cfg, self.model, observations)
-            self._save(_FINAL, {})
+            self.save(_FINAL, {})
 
     def _train_detector(self) -> Iterator[object]:
         """Yield after each step, saving and evaluating when they are due."""
@@ -122,20 +124,21 @@ class Run:
         examples = TrainingSet(self.cfg, self.datasets["TRAIN"])
         for batch in batches(self.cfg, examples, trainer.iteration):
             storage.put_scalar("data_time", time.perf_counter() - began)
-            self._note_skipped(batch, unreadable)
+            report_skipped(batch, unreadable)
             trainer.step(batch)
             storage.put_scalar("time", time.perf_counter() - began)
             if trainer.iteration == solver.MAX_ITER:
-                self._save(_FINAL, trainer.state_dict())
+                self.save(_FINAL, trainer.state_dict())
             else:
                 if _is_due(trainer.iteration, solver.CHECKPOINT_PERIOD):
-                    self._save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
+                    self.save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
                 if _is_due(trainer.iteration, self.cfg.TEST.EVAL_PERIOD):
                     _record_results(self.evaluate())
             yield trainer.iteration
             began = time.perf_counter()
+        self.skipped += len(unreadable)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """Fit on the calibration split, and mark the final checkpoint as finished."""
         for dataset in self.datasets["CALIBRATION"]:
             # `prepare` has checked these images, and allows those of a frozen detector's head.
@@ -150,15 +153,6 @@ class Run:
             if self.calibration:
                 final = replace(final, calibration=self.calibration.to_dict())
             final.save_as_latest(self.folder, _FINAL)
-
-    def _note_skipped(self, batch: list[dict[str, Any]], known: set[str]) -> None:
-        for item in batch:
-            if "image" not in item:
-                raise InputError(f"Many images in a row are unusable. {item['skipped'][0]}")
-            for problem in set(item["skipped"]) - known:
-                logger.warning("Skipped: %s", problem)
-                known.add(problem)
-                self.skipped += 1
 
     def _current_metadata(self) -> Metadata:
         """Return the metadata, with the model named after its present weights."""
@@ -176,7 +170,8 @@ class Run:
         self.skipped += len(dataset.source) - len(predictions.metadata.images or ())
         return predictions
 
-    def _save(self, name: str, trainer: dict[str, Any]) -> None:
+    def save(self, name: str, trainer: dict[str, Any]) -> None:
+        """Write the latest checkpoint, with the `trainer` state that resuming needs."""
         if comm.is_main_process():
             checkpoint = Checkpoint(
                 self.model.state_dict(),

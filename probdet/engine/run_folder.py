@@ -81,7 +81,9 @@ def _is_unedited(config: Path) -> bool:
 
 
 def _is_source(config: Path, source: PathLike | None) -> bool:
-    return source is not None and Path(source).exists() and config.samefile(source)
+    if source is None or not Path(source).exists():
+        return False
+    return config.samefile(source) or config.parent.samefile(source)
 
 
 def _refuse_foreign_files(

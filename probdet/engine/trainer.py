@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from probdet.devices import PRECISIONS, usable_precision
+from probdet.engine.solver import build_optimizer, build_schedule, clip_gradients, restore
 from probdet.errors import InputError, first_few
 from probdet.modeling import GaussianDetector
 from probdet.modeling.detector import Inputs
@@ -34,7 +34,7 @@ class Trainer:
         self.cfg, self.model, self.iteration = cfg, model.train(), 0
         model.to(memory_format=_memory_format(model))  # type: ignore[call-overload]
         self.optimizer = build_optimizer(cfg, model)
-        self.schedule = build_lr_scheduler(cfg, self.optimizer)
+        self.schedule = build_schedule(cfg, self.optimizer)
         on_gpu = model.device.type == "cuda"
         half = "fp16" if on_gpu else "bf16"
         precision = usable_precision(half if cfg.SOLVER.AMP.ENABLED else "fp32", model.device)
@@ -111,24 +111,9 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from the result of `state_dict`, under the present config's schedule."""
         self.iteration = state["iteration"] + 1
-        # The rates come from the config, so that a resumed run may change its schedule.
-        settings = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": settings})
-        # Fused optimisers take the moments to be laid out as their parameter is now.
-        for parameter, moments in self.optimizer.state.items():
-            for name, moment in moments.items():
-                if isinstance(moment, Tensor) and moment.shape == parameter.shape:
-                    moments[name] = torch.empty_like(parameter).copy_(moment)
-        if self.iteration < self.cfg.SOLVER.MAX_ITER:
-            self.schedule.last_epoch = self.iteration
-            rates = self.schedule.get_lr()
-            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate
+        restore(self.cfg, self.model, self.optimizer, self.schedule, state)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        normalizers = state["loss_normalizer"]
-        if (normalizer := normalizers[comm.get_rank() % len(normalizers)]) is not None:
-            self.model.loss_normalizer = normalizer
 
 
 def _memory_format(model: GaussianDetector) -> torch.memory_format:
@@ -142,41 +127,3 @@ def _memory_format(model: GaussianDetector) -> torch.memory_format:
         if isinstance(layer, nn.Conv2d)
     )
     return torch.contiguous_format if may_hang else torch.channels_last
-
-
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """Return the optimiser that SOLVER.OPTIMIZER names, with the backbone at its own rate."""
-    solver = cfg.SOLVER
-    heads = nn.ModuleList(part for name, part in model.named_children() if name != "backbone")
-    groups = [
-        group
-        for part, multiplier in ((heads, 1.0), (model.backbone, solver.BACKBONE_MULTIPLIER))
-        for group in get_default_optimizer_params(
-            part,
-            base_lr=solver.BASE_LR * multiplier,
-            weight_decay=solver.WEIGHT_DECAY,
-            weight_decay_norm=solver.WEIGHT_DECAY_NORM,
-            bias_lr_factor=solver.BIAS_LR_FACTOR,
-            weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
-        )
-    ]
-    if solver.OPTIMIZER == "ADAMW":
-        return torch.optim.AdamW(groups, solver.BASE_LR, foreach=True)
-    return torch.optim.SGD(
-        groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, foreach=True
-    )
-
-
-def clip_gradients(cfg: CfgNode, model: nn.Module) -> Tensor:
-    """Clip as SOLVER.CLIP_GRADIENTS says, and return the whole gradient's norm before that."""
-    clip = cfg.SOLVER.CLIP_GRADIENTS
-    weights = [weight for weight in model.parameters() if weight.grad is not None]
-    if clip.ENABLED and clip.CLIP_TYPE == "full_model":
-        return nn.utils.clip_grad_norm_(weights, clip.CLIP_VALUE, clip.NORM_TYPE, foreach=True)
-    norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
-    if clip.ENABLED and clip.CLIP_TYPE == "value":
-        nn.utils.clip_grad_value_(weights, clip.CLIP_VALUE)
-    if clip.ENABLED and clip.CLIP_TYPE == "norm":
-        for weight in weights:
-            nn.utils.clip_grad_norm_(weight, clip.CLIP_VALUE, clip.NORM_TYPE)
-    return norm

@@ -17,51 +17,69 @@ from probdet.threads import map_ahead
 
 def record_training_images(
     cfg: CfgNode, datasets: dict[str, list[Dataset]], inherited: Fingerprints | None
-) -> Fingerprints | None:
+) -> tuple[Fingerprints | None, dict[Path, str]]:
     """Fingerprint the training sets, and add the images that the starting weights learned from.
 
     Args:
         datasets: by role, "TRAIN" and "CALIBRATION".
         inherited: the training images of the checkpoint that the run starts from.
 
+    Returns:
+        The fingerprints, and why each training image that cannot be used cannot.
+
     Raises:
         InputError: if the calibration set holds one of them. A frozen detector may be calibrated
             on the images of its Gaussian head, which is too small to learn them by heart.
     """
     frozen = cfg.PROBDET.FREEZE_DETECTOR
-    this_run = Fingerprints.union(list(_fingerprint_all(datasets["TRAIN"]).values()))
+    fingerprints, problems = _fingerprint_all(datasets["TRAIN"])
+    this_run = Fingerprints.union(list(fingerprints.values()))
     if this_run is not None:
         this_run.head_only[:] = frozen
     if (known := Fingerprints.union([inherited, this_run])) is None:
-        return None
+        return None, problems
     forbidden = known[~known.head_only] if frozen else known
-    candidates = _fingerprint_all(datasets["CALIBRATION"])
+    candidates = _fingerprint_all(datasets["CALIBRATION"])[0]
     if shared := [path.name for path, image in candidates.items() if image in forbidden]:
         raise InputError(
             f"{len(shared)} of the {len(candidates)} images of DATASETS.CALIBRATION are training "
             f"images, of DATASETS.TRAIN or of MODEL.WEIGHTS: {first_few(shared)}. A model errs "
             "less on those than on new ones, so calibrate on images that it is not trained on."
         )
-    return known
+    return known, problems
 
 
-def _fingerprint_all(datasets: Iterable[Dataset]) -> dict[Path, Fingerprints]:
-    """Fingerprint every readable image. The processes share the work, and each gets it all."""
-    paths = [dataset.folder / name for dataset in datasets for name in dataset.gt.images.file_name]
-    local_paths = [paths[row] for row in rows_of_this_process(len(paths))]
-    results = map_ahead(_fingerprint, local_paths)
-    quiet = comm.get_rank() > 0 or not local_paths
-    share = list(
-        progress(results, "Fingerprinting", total=len(local_paths), unit="image", disable=quiet)
-    )
-    images = [image for part in comm.all_gather(share) for image in part]
-    return {path: image for path, image in zip(paths, images, strict=True) if image is not None}
+def _fingerprint_all(
+    datasets: Iterable[Dataset],
+) -> tuple[dict[Path, Fingerprints], dict[Path, str]]:
+    """Return the fingerprints of the usable images, and the problems of the others.
+
+    The processes share the work, and each gets the whole result.
+    """
+    files: list[tuple[Path, tuple[int, int]]] = []
+    for dataset in datasets:
+        images = dataset.gt.images
+        sizes = zip(images.width.tolist(), images.height.tolist(), strict=True)
+        files += zip([dataset.folder / name for name in images.file_name], sizes, strict=True)
+    share = [files[row] for row in rows_of_this_process(len(files))]
+    quiet = comm.get_rank() > 0 or not share
+    results = map_ahead(_fingerprint, share)
+    results = progress(results, "Fingerprinting", total=len(share), unit="image", disable=quiet)
+    gathered = [result for part in comm.all_gather(list(results)) for result in part]
+    fingerprints, problems = {}, {}
+    for (path, _), result in zip(files, gathered, strict=True):
+        if isinstance(result, str):
+            problems[path] = result
+        elif result is not None:
+            fingerprints[path] = result
+    return fingerprints, problems
 
 
-def _fingerprint(path: Path) -> Fingerprints | None:
+def _fingerprint(file: tuple[Path, tuple[int, int]]) -> Fingerprints | str | None:
+    """Return the fingerprint of a path with its annotated size, or why it cannot be used."""
     try:
-        pixels = read_image(path)
-    except InputError:  # named and skipped when its turn comes
-        return None
+        pixels = read_image(*file)
+    except InputError as error:
+        return str(error)
     is_blank = pixels.min() == pixels.max()  # one dropped frame is no copy of another
     return None if is_blank else Fingerprints.of(pixels)

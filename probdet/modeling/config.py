@@ -1,6 +1,6 @@
 """The keys that probdet adds to Detectron2's config, and how any key is overridden."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,12 +11,21 @@ from probdet.devices import choose_device
 from probdet.distributions import LOSSES
 from probdet.errors import InputError, check_choice, first_few
 from probdet.modeling.caps import CAP_KEYS
+from probdet.modeling.stock import MAIN_BRANCH_KEYS, refuse_unsupported_keys
 
 _CHOICES = {
     "PROBDET.LOSS": (*LOSSES, "none"),
     "PROBDET.COVARIANCE": ("diagonal", "full"),
     "SOLVER.OPTIMIZER": ("SGD", "ADAMW"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm", "full_model"),
+    "SOLVER.LR_SCHEDULER_NAME": (
+        "WarmupMultiStepLR",
+        "WarmupCosineLR",
+        "WarmupStepWithFixedGammaLR",
+    ),
+    "SOLVER.WARMUP_METHOD": ("linear", "constant"),
+    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler"),
+    "FLOAT32_PRECISION": ("", "highest", "high", "medium"),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.SIZE_ROUNDING": ("nearest", "down"),
 }
@@ -37,6 +46,9 @@ def add_probdet_config(cfg: CfgNode) -> None:
         'energy'
     """
     cfg.MODEL.DEVICE = choose_device()
+    for key, default in MAIN_BRANCH_KEYS.items():
+        section, _, name = key.rpartition(".")
+        (value_of(cfg, section) if section else cfg).setdefault(name, default)
     cfg.PROBDET = CfgNode(
         {
             "LOSS": "energy",
@@ -117,9 +129,16 @@ def override(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
     # A cap that is set by name is meant to hold, even at its default value.
     named_caps = {key for key in options[::2] if key in CAP_KEYS}
     cfg.PROBDET.FIXED_CAPS = tuple(sorted({*cfg.PROBDET.FIXED_CAPS, *named_caps}))
-    for key, allowed in _CHOICES.items():
-        check_choice(key, value_of(cfg, key), allowed)
+    refuse_unsupported_keys(cfg, options[::2])
+    check_choices(cfg, options[::2])
     return cfg
+
+
+def check_choices(cfg: CfgNode, keys: Iterable[str] = _CHOICES) -> None:
+    """Raise if one of the dotted `keys` takes one of a few values, and has another."""
+    for key in keys:
+        if key in _CHOICES:
+            check_choice(key, value_of(cfg, key), _CHOICES[key])
 
 
 def value_of(cfg: CfgNode, key: str) -> Any:

@@ -4,7 +4,7 @@ Shapes: B images, R boxes, K classes, C channels.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from probdet.modeling.passes import (
     full_precision,
     size_tensor,
 )
+from probdet.modeling.stock import forbid_sgd
 from probdet.retrieval.loss import EmbeddingHead
 from probdet.structures.predictions import Activation
 
@@ -109,11 +110,30 @@ class GaussianDetector(nn.Module):
             self.embedding_head = EmbeddingHead(
                 sum(channels), options.EMBEDDING.DIM, self.num_classes
             )
+        if options.FREEZE_DETECTOR:
+            self.requires_grad_(False)
         if options.LOSS != "none":
             full, head = options.COVARIANCE == "full", options.HEAD
             self.gaussian_head = GaussianHead(
                 *channels, slots, self.coder.unit, initial_sigma, full, head.HIDDEN, head.DROPOUT
             )
+
+        if options.get("OPTIMIZER", "SGD") != "SGD":
+            forbid_sgd(self)
+
+    @staticmethod
+    def options_of(cfg: CfgNode) -> CfgNode:
+        """Return the `options` of a detector: the PROBDET keys, and the optimiser's name."""
+        return CfgNode({**cfg.PROBDET, "OPTIMIZER": cfg.SOLVER.OPTIMIZER})
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the training mode, in which a frozen detector keeps its batch statistics."""
+        super().train(mode)
+        if self.options.FREEZE_DETECTOR:
+            for layer in self.modules():
+                if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+                    layer.eval()
+        return self
 
     def forward(self, batched_inputs: Inputs) -> Any:
         """Return a dict of losses in training, and otherwise each image's `instances`."""

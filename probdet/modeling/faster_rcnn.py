@@ -10,6 +10,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import batched_nms
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, StandardROIHeads
 from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import Res5ROIHeads
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torchvision.ops import nms
@@ -26,6 +27,7 @@ from probdet.modeling.passes import (
     full_precision,
     size_tensor,
 )
+from probdet.modeling.stock import UNSUPPORTED_KEYS, USE_CALIBRATE, refuse_unsupported_keys
 
 # An image is crowded from this many confident detections, or from fewer if they leave each object
 # only a few of the proposals. An object takes several, so some have then probably got none.
@@ -59,6 +61,22 @@ class _BoxOutputs(NamedTuple):
     deltas: Tensor  # (P, 4K), or (P, 4) if the boxes are class-agnostic
 
 
+class _C4BoxHeads(Res5ROIHeads):
+    """The ROI heads of the C4 models, whose parts also go by the names in `StandardROIHeads`."""
+
+    @property
+    def box_in_features(self) -> list[str]:
+        return self.in_features
+
+    @property
+    def box_pooler(self) -> nn.Module:
+        return self.pooler
+
+    @property
+    def box_head(self) -> nn.Module:
+        return self.res5
+
+
 @META_ARCH_REGISTRY.register()
 class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
     """Detectron2's Faster R-CNN, under the same parameter names, with the heads of probdet.
@@ -86,8 +104,13 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if type(self.roi_heads) is not StandardROIHeads or self.roi_heads.mask_on:
-            raise InputError("Faster R-CNN needs MODEL.ROI_HEADS.NAME StandardROIHeads, no masks.")
+        if type(self.roi_heads) not in (StandardROIHeads, _C4BoxHeads) or self.roi_heads.mask_on:
+            raise InputError(
+                "Faster R-CNN needs MODEL.MASK_ON False, and StandardROIHeads or Res5ROIHeads as "
+                f"MODEL.ROI_HEADS.NAME. {USE_CALIBRATE}"
+            )
+        if options.DROPOUT and type(self.roi_heads) is _C4BoxHeads:
+            raise InputError("Res5ROIHeads has no place for dropout; set PROBDET.DROPOUT to 0.")
         predictor = self.roi_heads.box_predictor
         self.coder = DeltaCoder(predictor.box2box_transform.weights)
         self.nms_threshold, self.detection_cap = predictor.test_nms_thresh, detection_cap
@@ -109,9 +132,13 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         score = cls.confident_score
+        refuse_unsupported_keys(cfg, [key for key in UNSUPPORTED_KEYS if key.startswith("MODEL.")])
+        arguments = super().from_config(cfg)
+        if type(arguments["roi_heads"]) is Res5ROIHeads:
+            arguments["roi_heads"] = _C4BoxHeads(cfg, arguments["backbone"].output_shape())
         return {
-            **super().from_config(cfg),
-            "options": cfg.PROBDET,
+            **arguments,
+            "options": cls.options_of(cfg),
             "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, score),
             "proposal_caps": [caps.Cap.from_config(cfg, key, score) for key in caps.PROPOSALS],
         }
@@ -148,7 +175,9 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
             return self.roi_heads.box_pooler(maps, boxes)
 
     def _box_outputs(self, pooled: Tensor, boxes: list[Boxes]) -> _BoxOutputs:
-        features = self.roi_heads.box_head(pooled).flatten(1).float()
+        features = self.roi_heads.box_head(pooled).float()
+        is_c4 = type(self.roi_heads) is _C4BoxHeads
+        features = features.mean((2, 3)) if is_c4 else features.flatten(1)
         with full_precision(features):
             logits, deltas = self.roi_heads.box_predictor(features)
             if self.logit_sigma is not None:

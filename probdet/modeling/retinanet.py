@@ -79,7 +79,7 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         if cfg.MODEL.RETINANET.NORM != "GN":
             return {
                 **super().from_config(cfg),
-                "options": cfg.PROBDET,
+                "options": cls.options_of(cfg),
                 "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, cls.confident_score),
                 "candidate_cap": caps.Cap.from_config(
                     cfg, caps.CANDIDATES_PER_LEVEL, cls.confident_score

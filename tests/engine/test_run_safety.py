@@ -90,7 +90,7 @@ def test_a_file_of_the_users_is_kept(name, train_command, scenes, probdet_cli, w
 
 def test_two_runs_cannot_share_a_folder(train_command, probdet_cli, tmp_path, monkeypatch):
     words, messages = train_command("retinanet", tmp_path, iterations=1), []
-    monkeypatch.setattr(Run, "_finish", lambda _: messages.append(probdet_cli(*words, status=2)))
+    monkeypatch.setattr(Run, "finish", lambda _: messages.append(probdet_cli(*words, status=2)))
     probdet_cli(*words)
     assert "Another process is writing" in messages[0]
 

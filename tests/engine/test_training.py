@@ -15,6 +15,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
 import probdet
+from probdet.engine import preparation
 from probdet.engine.evaluator import ProbabilisticEvaluator
 from probdet.engine.trainer import Trainer
 from probdet.modeling import GaussianDETR
@@ -147,6 +148,15 @@ def test_a_frozen_detector_runs_once_and_stays_as_it_was(
     monkeypatch.setattr(
         probdet.Predictor, "detect", lambda *arguments: calls.append(1) or run(*arguments)
     )
+    name_classes = preparation.name_classes
+
+    def name_classes_uncounted(*arguments):  # weights without names are first tried on a sample
+        result = name_classes(*arguments)
+        assert len(calls) <= 3 * 12
+        calls.clear()
+        return result
+
+    monkeypatch.setattr(preparation, "name_classes", name_classes_uncounted)
     options = ["PROBDET.FREEZE_DETECTOR", True, "MODEL.WEIGHTS", tmp_path / "plain.pth"]
     options += ["DATASETS.TRAIN", scenes["val"]]
     probdet_cli(*train_command(detector, tmp_path / "head", *options))

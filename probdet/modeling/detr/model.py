@@ -108,7 +108,7 @@ class GaussianDETR(GaussianDetector):
         return {
             "backbone": build_backbone(cfg),
             "detr": cfg.MODEL.DETR,
-            "options": cfg.PROBDET,
+            "options": cls.options_of(cfg),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "detection_cap": caps.Cap.from_config(cfg, caps.DETECTIONS, cls.confident_score),

@@ -102,7 +102,8 @@ class Checkpoint:
         if not cls.is_in(contents):
             raise InputError(
                 f"{source} holds weights but no probdet config. Give it as MODEL.WEIGHTS to "
-                "`probdet train`; with PROBDET.FREEZE_DETECTOR True that only adds a Gaussian head."
+                "`probdet train`; with PROBDET.FREEZE_DETECTOR True that only adds a Gaussian "
+                "head. In a script, use `ProbabilisticTrainer` in place of `DefaultTrainer`."
             )
         check_version(contents[_VERSION_KEY], FORMAT_VERSION, source)
         try:

@@ -12,8 +12,11 @@ import torch
 from detectron2.utils.file_io import PathManager
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch.torch_version import TorchVersion
 
 from probdet.errors import InputError
+
+LEAST_TORCH = "2.6"  # before it, a file could run code even under `weights_only`
 
 _HUB = "hf://"
 _HUB_OWNERS = ("timm/", "facebook/")  # these may be named without the prefix
@@ -49,8 +52,18 @@ class _ArraysOnly(pickle.Unpickler):
         return _ARRAY_PARTS[key]
 
 
+def check_torch_version() -> None:
+    """Raise if PyTorch is too old to train probdet's models or to load weights safely."""
+    if TorchVersion(torch.__version__) < LEAST_TORCH:
+        raise InputError(
+            f"probdet needs PyTorch {LEAST_TORCH} or later, since earlier versions let a weight "
+            f"file run code, but this is {torch.__version__}. Upgrade it, or use `make env`."
+        )
+
+
 def read_weight_file(source: str) -> dict[str, Any]:
     """Return the contents of a weight file, a hub model's folder, a URL or `hf://owner/model`."""
+    check_torch_version()
     path = _local_path(source)
     try:
         if path.suffix == ".safetensors":

@@ -12,11 +12,12 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, build_model
 
 from probdet.devices import choose_device
-from probdet.errors import InputError, check_choice, first_few
+from probdet.errors import InputError, first_few
 from probdet.modeling import GaussianDetector
 from probdet.modeling.config import default_config, set_class_count, value_of
+from probdet.modeling.stock import USE_CALIBRATE
 from probdet.modeling.weights import pretrained
-from probdet.modeling.weights.checkpoint import Checkpoint, built_in_models
+from probdet.modeling.weights.checkpoint import Checkpoint, built_in_models, latest_checkpoint
 from probdet.modeling.weights.files import hub_weights_in, read_model_config, read_weight_file
 from probdet.modeling.weights.pretrained import Settings, State
 from probdet.structures import Classes, Images
@@ -109,6 +110,11 @@ def _adopt(cfg: CfgNode, settings: Settings) -> list[str]:
     return changed
 
 
+def is_run_folder(source: str) -> bool:
+    """Return whether `source` is a folder for probdet's or Detectron2's checkpoints."""
+    return bool(source) and Path(source).is_dir() and not hub_weights_in(Path(source))
+
+
 def read_weights(source: str, with_config: bool = True) -> Weights:
     """Read a probdet model, a Detectron2 file, a timm ResNet or a DETR of transformers.
 
@@ -121,10 +127,10 @@ def read_weights(source: str, with_config: bool = True) -> Weights:
     """
     if not source:
         return Weights({}, source)
-    is_run_folder = Path(source).is_dir() and not hub_weights_in(Path(source))
-    if is_run_folder or source in built_in_models():
+    latest = latest_checkpoint(source) if is_run_folder(source) else None
+    if latest is None and (is_run_folder(source) or source in built_in_models()):
         return weights_of(Checkpoint.load(source))
-    contents = read_weight_file(source)
+    contents = read_weight_file(str(latest or source))
     if Checkpoint.is_in(contents):
         return weights_of(Checkpoint.from_contents(contents, source))
     stored = contents.get("model", contents.get("blobs", contents))
@@ -179,8 +185,26 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
 
 def build_detector(cfg: CfgNode, classes: Classes) -> GaussianDetector:
     """Build the untrained detector that `cfg` describes, setting its device and class count."""
-    known = [key for key, kind in META_ARCH_REGISTRY if issubclass(kind, GaussianDetector)]
-    check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, known)
+    check_architecture(cfg)
     cfg.MODEL.DEVICE = choose_device(cfg.MODEL.DEVICE)
     set_class_count(cfg, len(classes))
     return build_model(cfg)
+
+
+def check_architecture(cfg: CfgNode) -> None:
+    """Raise unless `cfg` describes one of probdet's detectors."""
+    choices = {
+        "MODEL.META_ARCHITECTURE": [
+            name
+            for name, model in META_ARCH_REGISTRY
+            if isinstance(model, type) and issubclass(model, GaussianDetector)
+        ]
+    }
+    if cfg.MODEL.META_ARCHITECTURE == "GaussianFasterRCNN":
+        choices["MODEL.ROI_HEADS.NAME"] = ["StandardROIHeads", "Res5ROIHeads"]
+    for key, allowed in choices.items():
+        if value_of(cfg, key) not in allowed:
+            raise InputError(
+                f"{key} is {value_of(cfg, key)!r}, but probdet has {', '.join(allowed)}. "
+                f"{USE_CALIBRATE}"
+            )
