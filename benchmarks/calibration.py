@@ -2,8 +2,8 @@
 
     python benchmarks/calibration.py DATA [methods | coverage | few-images | speed] [--validate]
 
-Everything is fitted on `fit` and scored on `test`. With --validate, `test` is not read: a quarter of
-`fit` stands in for it. docs/benchmarks.md describes DATA.
+Everything is fitted on `fit` and scored on `test`. With --validate, `test` is not read: a quarter
+of `fit` stands in for it. docs/benchmarks.md describes DATA.
 """
 
 import argparse

@@ -14,11 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workload import make_workload
-
 import probdet
 from probdet.calibration.risk import risk_coverage
-from probdet.evaluation import metrics as further
+from probdet.evaluation import metrics
 
 SCORE_THRESHOLD = 0.7
 
@@ -54,8 +52,8 @@ def main(data: Path) -> None:
     )
     fit, test = (probdet.read_predictions(data / f"predictions/detr_{s}.json") for s in splits)
     before = probdet.evaluate(gt, test, score_threshold=SCORE_THRESHOLD, metrics=["all"])
-    for name in further.METRICS:
-        job = partial(further.compute, [name], before.details.everything, before.details.kept)
+    for name in metrics.METRICS:
+        job = partial(metrics.compute, [name], before.details.everything, before.details.kept)
         print(" ", timed(f"{name}, processor time", job, time.process_time)[0])
     print("uncalibrated", before.ap["AP"], before.matched)
 
@@ -82,12 +80,6 @@ def main(data: Path) -> None:
             probdet.read_predictions(data / f"coco_val/results/{detector}_{s}.json") for s in splits
         ]
         certificates(detector, halves[0], results[0], halves[1], results[1])
-
-    large_gt, large = make_workload(5000)
-    calibration = timed(
-        "\nfit on 500,000 made-up detections", partial(probdet.Calibration.fit, large_gt, large)
-    )
-    timed("apply to them", partial(calibration.apply, large))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def fit_embedding(
     if after < before - 0.05:
         raise InputError(
             f"The embedding collapses: on held-out objects, retrieval mAP falls from {before:.2f} "
-            f"to {after:.2f}. Lower `weight` (--weight) from {weight:g}, or search the raw "
+            f"to {after:.2f}. Lower `weight` from {weight:g}, or search the raw "
             "features."
         )
     return fit(objects)

@@ -7,8 +7,7 @@ from workload import make_workload
 
 import probdet
 from probdet.calibration import Calibration, Certificate
-from probdet.calibration.ranking import Ranking
-from probdet.calibration.risk import risk_coverage
+from probdet.calibration.risk import Ranking, risk_coverage
 from probdet.data import align
 from probdet.data.formats import coco
 from probdet.evaluation.bootstrap import resampling

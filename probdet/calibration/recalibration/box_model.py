@@ -244,7 +244,7 @@ def _gaussian_loss(outputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray,
 
 
 def _level_inputs(inputs: np.ndarray) -> np.ndarray:
-    """Return the (5, N) inputs on which the regions' levels may depend: score, size and threshold."""
+    """Return the (5, N) inputs of the regions' levels: score, size and threshold."""
     rows = [CONSTANT, SCORE, SCORE_LOGIT, SIZE_ACROSS, WEAKEST_SCORE]
     return inputs[rows].mean(1, dtype=float).clip(-3, 3)
 
@@ -275,7 +275,7 @@ def _quantile_regression(
 
 
 def _inflation(distribution: BoxDistribution, true_boxes: np.ndarray) -> float:
-    """Return the least factor from 1 on the second moments that lets a tracker's gate do its job."""
+    """Return the least factor from 1 on the second moments at which a tracker's gate works."""
     distance = Gaussian(distribution.box, distribution.second_moments()).mahalanobis(true_boxes)
     return max(float(_quantile(distance, _GATE_HOLDS) / GAUSSIAN_RADII[-1]) ** 2, 1.0)
 

@@ -24,7 +24,7 @@ from probdet.structures.columns import Id
 from probdet.structures.fitted_images import refuse_fitted
 from probdet.structures.predictions import COVARIANCE_SUFFIX
 from probdet.structures.validation import refuse_rows
-from probdet.threads import map_ahead
+from probdet.threads import map_ahead, single_threaded_blas
 
 MIN_BOXES = 20  # fewer say nothing about a 95% region
 
@@ -62,6 +62,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
     file_names: list[str] | UnsetType = UNSET
 
     @classmethod
+    @single_threaded_blas()
     def fit(
         cls,
         gt: PathLike | GroundTruth,
@@ -210,20 +211,20 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         """Return the (N, 4, 4) covariances, and the extra columns that calibration makes."""
         detections = self.inputs.detections(predictions, self.classes)
 
-        def calibrate(rows: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return rows, self._calibrate_images(
-                detections[rows], _trained_hardness(predictions, rows)
-            )
+        def calibrate(rows: np.ndarray) -> dict[str, np.ndarray]:
+            return self._calibrate_images(detections[rows], _trained_hardness(predictions, rows))
 
-        blocks = list(detections.blocks()) or [np.zeros(0, int)]
-        columns: dict[str, np.ndarray] = {}
-        for rows, part in (
-            map_ahead(calibrate, blocks) if len(blocks) > 1 else map(calibrate, blocks)
-        ):
-            for name, values in part.items():
-                if name not in columns:
-                    columns[name] = np.empty((len(predictions), *values.shape[1:]), values.dtype)
-                columns[name][rows] = values
+        if len(blocks := detections.blocks()) <= 1:  # a live frame has no time to start threads
+            columns = self._calibrate_images(detections, predictions.extras.get("hardness"))
+        else:
+            columns = {}
+            with single_threaded_blas():
+                for rows, part in zip(blocks, map_ahead(calibrate, blocks), strict=True):
+                    for name, values in part.items():
+                        if name not in columns:
+                            shape = len(predictions), *values.shape[1:]
+                            columns[name] = np.empty(shape, values.dtype)
+                        columns[name][rows] = values
         covariance = columns.pop("covariance")
         return covariance, _covariance_parts(predictions, covariance) | columns
 
@@ -256,7 +257,7 @@ def _trained_hardness(predictions: Predictions, rows: np.ndarray) -> np.ndarray 
 
 
 def _covariance_parts(predictions: Predictions, covariance: np.ndarray) -> dict[str, np.ndarray]:
-    """Stretch an ensemble's aleatoric and epistemic parts so that they sum to the new covariance."""
+    """Stretch an ensemble's aleatoric and epistemic parts to sum to the new covariance."""
     names = [name for name in predictions.extras if name.endswith(COVARIANCE_SUFFIX)]
     if not names or predictions.covariance is None:
         return {}

@@ -5,7 +5,6 @@ detection's own image is consulted, so a frame gives the same result alone as in
 Shapes: N detections, P pairs of overlapping detections, F inputs.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -30,7 +29,7 @@ INPUTS = _OWN_INPUTS + 4 * _NEIGHBOUR_KINDS
 
 _WHICH_EDGE = np.array([[1, -1, 1, -1], [0, 1, 0, -1]])[..., None]
 _USUAL_SIZES = 40
-_ROWS_PER_BLOCK = 2048
+_ROWS_PER_BLOCK = 1536  # whose inputs and hidden layers stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +64,12 @@ class Detections(Columns):
         """(N, 4), how many pixels each edge lies inside the image's border."""
         return np.hstack([self.box[:, :2], self.image_size - self.box[:, 2:]])
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """Yield the rows of a few whole images at a time."""
+    def blocks(self) -> list[np.ndarray]:
+        """Return the rows in blocks of a few whole images."""
         order = np.argsort(self.image, kind="stable")
         image = self.image[order]
         starts = np.unique(image.searchsorted(image[::_ROWS_PER_BLOCK]))
-        for start, end in pairwise([*starts, len(order)]):
-            yield order[start:end]
+        return [order[start:end] for start, end in pairwise([*starts, len(order)])]
 
 
 class UsualSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -185,7 +183,7 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
         (F, 4, N) in single precision, each row of about unit size.
     """
     inputs = np.zeros((INPUTS, 4, len(detections)), np.float32)
-    size, margin = detections.edge_size.T, detections.margin.T
+    size, margin = np.array([detections.edge_size.T, detections.margin.T], np.float32)
     score = detections.score.clip(min=least_score)
     inputs[CONSTANT] = 1
     inputs[SIZE_ACROSS] = np.log(size / 64)
@@ -208,7 +206,9 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
         inputs[row] = np.log(np.bincount(group, score * counted)[group] + 0.1) / 2
 
     # An edge at the image's border cannot move outward.
-    certainty = np.concatenate([np.ones_like(margin[:2]), detections.size_certainty.T])
+    certainty = np.concatenate(
+        [np.ones_like(margin[:2]), detections.size_certainty.T], dtype=np.float32
+    )
     inputs[10:12] = _WHICH_EDGE
     inputs[12] = certainty - 1
     inputs[13] = certainty * (np.log((margin / size).clip(0, 2) + 0.01) - 0.7) / 2
@@ -262,7 +262,12 @@ def _neighbour_sums(detections: Detections, score: np.ndarray) -> np.ndarray:
         values = np.ones((len(ours), 9), np.float32)
         values[:, 1:5] = offset = ((their_box - our_box) * unit.take(ours, 0)).clip(-1, 3)
         values[:, 5:] = abs(offset)
-        layout = np.arange(len(ours)), ours.searchsorted(np.arange(count + 1))
-        for kind, weight in enumerate(weights):
-            sums[kind] += csr_array((weight, *layout), (count, len(ours))) @ values
+        # One sparse matrix sums them all. It has a row for each kind and each detection.
+        pairs = np.arange(len(ours), dtype=np.int32)
+        first_pair = (
+            ours.searchsorted(np.arange(count)) + len(ours) * np.arange(len(weights))[:, None]
+        )
+        row_starts = np.append(first_pair, len(weights) * len(ours)).astype(np.int32)
+        matrix = np.concatenate(weights), np.tile(pairs, len(weights)), row_starts
+        sums += (csr_array(matrix, (first_pair.size, len(ours))) @ values).reshape(sums.shape)
     return np.ascontiguousarray(sums.swapaxes(1, 2))

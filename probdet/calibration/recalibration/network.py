@@ -25,7 +25,7 @@ _MAX_GRADIENT = 2.0
 _DECAY = {"first": 0.15, "second": 0.15, "output": 0.15, "classes": 1.0}
 
 Weights = dict[str, np.ndarray]
-# From outputs (O, 4, N) and the examples' targets, to the (N,) losses and their (O, 4, N) gradients.
+# From outputs (O, 4, N) and targets, to the (N,) losses and their (O, 4, N) gradients.
 Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
