@@ -50,7 +50,8 @@ class Report:
 
     Attributes:
         protocol, model, images: the protocol's and the model's name, and the number of images.
-        ap: COCO's twelve numbers, and `challenge_AP` on Open Images.
+        ap: COCO's twelve numbers, and `challenge_AP` on Open Images. LVIS adds `APr`, `APc` and
+            `APf`, and has `AR300` in place of `AR100`.
         score_threshold, score_threshold_origin: which detections were kept, and why those.
         counts: the size of each partition at an IoU of 0.5, and the number of missed objects.
         matched: box scores, coverage and the regions' width, over all detections on an object.

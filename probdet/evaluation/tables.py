@@ -106,7 +106,11 @@ def _regions_caption(report: dict[str, Any]) -> str:
 
 def report_table(report: dict[str, Any]) -> str:
     """Return all that `evaluate` prints, given `Report.to_dict()`."""
-    ap = {key: value for key, value in report["ap"].items() if key[:2] != "AR" or key == "AR100"}
+    ap = {
+        key: value
+        for key, value in report["ap"].items()
+        if key[:2] != "AR" or key in ("AR100", "AR300")
+    }
     matched = report["matched"]
     regions = {key: matched[key] for key in REGION_COLUMNS}
     scores = {key: value for key, value in matched.items() if key not in regions}

@@ -33,6 +33,8 @@ class Images(Columns):
     Attributes:
         sequence: where the annotations name videos, the id of each image's video, or None for a
             still image. It is not part of `to_lists`, and so is not stored with predictions.
+        folder: where the files are, if the annotations say so. It is not stored either.
+        ignore_exif: whether boxes are always on the stored pixels, however EXIF turns a photo.
     """
 
     id: np.ndarray
@@ -40,6 +42,8 @@ class Images(Columns):
     width: np.ndarray
     height: np.ndarray
     sequence: np.ndarray | None = None
+    folder: str | None = None
+    ignore_exif: bool = False
 
     @classmethod
     def of(
@@ -62,11 +66,16 @@ class Images(Columns):
 
 @dataclass(frozen=True, eq=False)
 class VerifiedLabels(Columns):
-    """Image-level labels: rows of an image index, a class index and whether it is present."""
+    """Image-level labels: rows of an image index, a class index and whether it is present.
+
+    Attributes:
+        not_exhaustive: True where only some of the class's objects in the image have a box.
+    """
 
     image: np.ndarray
     label: np.ndarray
     present: np.ndarray
+    not_exhaustive: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,8 @@ class DatasetRules:
         lists_every_image: if false, detections on images that it omits are no mistake.
         gives_image_sizes: if false, boxes are in pixels only in the images whose size was found.
         maps_to_coco: a model with COCO's classes is scored in those, by Open Images' names.
+        detections_per_image: if set, AP counts only so many of an image's best detections, of all
+            classes together, in place of COCO's 100 of each class.
     """
 
     verified_classes_only: bool = False
@@ -89,6 +100,7 @@ class DatasetRules:
     lists_every_image: bool = True
     gives_image_sizes: bool = True
     maps_to_coco: bool = False
+    detections_per_image: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +115,8 @@ class GroundTruth(Columns):
         crowd: (M,) True for a crowd, a group-of box or a VOC "difficult" object.
         images, classes: all that the dataset lists, with or without objects.
         mask: (M,) COCO segmentations, if they were asked for.
+        difficult: (M,) True for the crowds that are single objects, which are trained on.
+        frequency: LVIS's group of each class: "r" (rare), "c" (common) or "f" (frequent).
         verified: image-level labels, such as Open Images has; see `DatasetRules`.
         parents: each class's direct superclasses.
         relative: whether boxes and areas are still fractions of the image; see `with_sizes`.
@@ -127,16 +141,29 @@ class GroundTruth(Columns):
     files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
     rules: DatasetRules = DatasetRules()
+    difficult: np.ndarray | None = None
+    frequency: tuple[str, ...] = ()
+
+    @property
+    def trainable(self) -> np.ndarray:
+        """(M,) True for single objects, even if evaluation ignores them as difficult."""
+        return ~self.crowd if self.difficult is None else ~self.crowd | self.difficult
 
     def on_images(self, keep: np.ndarray) -> Self:
         """Return only the images where the mask `keep` is true, with their objects."""
-        renumber = np.cumsum(keep) - 1
+        return self.on_image_rows(np.flatnonzero(keep))
+
+    def on_image_rows(self, rows: Sequence[int] | np.ndarray) -> Self:
+        """Return only these distinct rows of `images`, in this order, with their objects."""
+        renumber = np.full(len(self.images), -1)
+        renumber[rows] = np.arange(len(rows))
+        keep = renumber >= 0
         objects, verified = self[keep[self.image]], self.verified
         if verified is not None:
             verified = verified[keep[verified.image]]
             verified = verified.replace(image=renumber[verified.image])
         image = renumber[objects.image]
-        return objects.replace(image=image, images=self.images[keep], verified=verified)
+        return objects.replace(image=image, images=self.images[rows], verified=verified)
 
     def with_sizes(self, width: np.ndarray, height: np.ndarray) -> Self:
         """Set each image's size, and turn relative boxes into pixels where it is known."""

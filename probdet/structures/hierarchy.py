@@ -1,4 +1,4 @@
-"""Open Images' class hierarchy, applied to boxes and labels."""
+"""Open Images' class hierarchy, and the image-level labels that it and LVIS have."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from probdet.structures.columns import concatenated_ranges, positions
 from probdet.structures.ground_truth import GroundTruth
 
+_FAR = 1e7  # pixels; beyond the edge of any image
 _SAMPLE = 1000  # images that tell whether a whole file is expanded
 
 
@@ -92,6 +93,25 @@ def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
         keys(np.r_[gt.image, present.image], np.r_[gt.label, present.label], lines),
         keys(absent.image, absent.label, descendants(lines)),
     )
+
+
+def with_unboxed_regions(gt: GroundTruth) -> GroundTruth:
+    """Add a crowd over each image for each class that has only some of its objects boxed there.
+
+    A detection of such a class that matches no box is then ignored, which is LVIS's rule.
+    """
+    if gt.verified is None or gt.verified.not_exhaustive is None:
+        return gt
+    partial = gt.verified[gt.verified.not_exhaustive]
+    boxes = gt.replace(mask=None, difficult=None)
+    regions = boxes.replace(
+        image=partial.image,
+        label=partial.label,
+        box=np.tile([-_FAR, -_FAR, _FAR, _FAR], (len(partial), 1)),
+        area=np.ones(len(partial)),
+        crowd=np.ones(len(partial), bool),
+    )
+    return GroundTruth.concatenate([boxes, regions])
 
 
 def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.ndarray:

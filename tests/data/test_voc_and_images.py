@@ -4,7 +4,8 @@ from PIL import Image
 
 import probdet
 from probdet.data.corruptions import KINDS, Corruption
-from probdet.data.images import image_size, read_image
+from probdet.data.images import image_folder, image_size, read_image, with_found_files
+from probdet.structures import Images
 
 XML = """<annotation>
 <filename>old name.png</filename><size><width>60</width><height>40</height></size>
@@ -62,6 +63,64 @@ def test_voc_as_editors_save_it(saved, write):
 def test_bad_voc_is_named(saved, message, write):
     with pytest.raises(probdet.InputError, match=f"a.xml.*{message}"):
         probdet.read_ground_truth(write("a.xml", saved))
+
+
+def page(*names, extra=""):
+    box = "<bndbox><xmin>5</xmin><ymin>5</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    objects = "".join(f"<object><name>{name}</name>{box}</object>" for name in names)
+    return f"<annotation>{extra}{objects}</annotation>"
+
+
+def test_slips_do_not_renumber_voc_classes(write, tmp_path):
+    for stem in "abc":
+        write(f"annotations/day/{stem}.XML", page("bolt", "wing nut"))
+    write("annotations/d.xml", page("blot", "wing\xa0nut", "Bolt"))
+    gt = probdet.read_ground_truth(tmp_path)
+    assert (gt.classes.names, len(gt.images)) == (("bolt", "wing nut", "blot"), 4)
+    write("class_names.txt", "__ignore__\n_background_\nwing nut\nwasher\nbolt\n")
+    gt = probdet.read_ground_truth(write("ImageSets/Main/x.txt", "day\\b.jpg  1\nd -1\n"))
+    assert gt.classes.names == ("wing nut", "washer", "bolt", "blot")
+    assert gt.images.file_name.tolist() == ["day/b.jpg", "d.jpg"]
+
+
+def test_official_voc_counts_from_one_and_difficult_objects_are_trained_on(write):
+    text = page("螺栓", extra="<source><database>The VOC2007 Database</database></source>")
+    text = text.replace("</name>", "</name><difficult>1</difficult>")
+    declaration = '<?xml version="1.0" encoding="gb2312"?>'
+    gt = probdet.read_ground_truth(write("a.xml", (declaration + text).encode("gb2312")))
+    assert (gt.box.tolist(), gt.classes.names) == ([[4, 4, 9, 9]], ("螺栓",))
+    assert (gt.crowd.tolist(), gt.trainable.tolist()) == ([True], [True])
+
+
+def test_files_are_found_under_stale_names(write, tmp_path):
+    for name in ("JPEGImages/a.PNG", "JPEGImages/b.jpg", "JPEGImages/c.jpg", "Previews/a.jpg"):
+        write(f"set/{name}", b"")
+    names = ["a.jpg", "C:/old/B.jpg", "day1/c.jpg", "day2/c.jpg"]
+    images = Images.of(names, names)
+    folder = image_folder(images, str(tmp_path / "set"))
+    assert folder.name == "JPEGImages"
+    assert with_found_files(images, folder).file_name.tolist() == ["a.PNG", "b.jpg", *names[2:]]
+
+
+@pytest.mark.parametrize(("low", "step"), [(0, 16), (7000, 2)], ids=["twelve bits", "thermal"])
+def test_sixteen_bit_files_are_stretched(low, step, tmp_path):
+    grey = np.arange(256, dtype=np.uint16).repeat(2)[None].repeat(8, 0)
+    values = low + step * grey
+    values[4, -1] = 65535  # a hot pixel
+    Image.fromarray(values).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png")[..., 0], grey)
+    old = read_image(tmp_path / "a.png", scaling="whole_range")
+    np.testing.assert_array_equal(old[..., 0], np.rint(values / 257))
+
+
+def test_the_annotated_size_tells_stored_pixels_from_turned_ones(tmp_path):
+    exif, path = Image.Exif(), tmp_path / "a.jpg"
+    exif[0x0112] = 6
+    Image.new("RGB", (48, 32)).save(path, exif=exif)
+    assert (
+        read_image(path, (48, 32)).shape == read_image(path, ignore_exif=True).shape == (32, 48, 3)
+    )
+    assert read_image(path, (32, 48)).shape == read_image(path).shape == (48, 32, 3)
 
 
 def test_bccd(data):

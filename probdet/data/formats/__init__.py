@@ -6,9 +6,10 @@ To add a format, write one module and give it a line in `FORMATS`. The module de
   format, and otherwise None. It should look at no more than the start of a file.
 - `read_ground_truth(path, **options)`, `read_predictions(path, **options)`, or both.
 - `write_predictions(parts, path)`, if it can write them.
+- `list_splits(path)`, if its datasets name their own splits; see `splits.dataset_splits`.
 
 A module is imported only when a path has one of its suffixes, so that no format slows another.
-`csv_file`, `json_file` and `records` are not formats: they hold what several formats share.
+The modules without a line in `FORMATS` hold what several formats share.
 """
 
 from collections.abc import Mapping
@@ -33,7 +34,7 @@ class Format:
         holds: `GROUND_TRUTH`, `PREDICTIONS` or both.
         suffixes: the extensions of its files in lower case, and `FOLDER` if it reads folders.
         options: the keyword arguments that its readers take.
-        subfolder: the name of a subfolder that tells such a dataset from a folder of pictures.
+        subfolder: in lower case, a subfolder that tells such a dataset from a folder of pictures.
     """
 
     module_name: str
@@ -49,13 +50,20 @@ class Format:
 
 
 _COCO = Format(".coco", [GROUND_TRUTH], [".json"], options=("masks",))
+_BOTH = [GROUND_TRUTH, PREDICTIONS]
 _OPEN_IMAGES_FILES = ("labels", "class_names", "hierarchy")
 
 # The first format that recognises a path reads it, so a special case stands above the general one.
 # If none does, the last that has the path's suffix tries, and its error says what is wrong.
 FORMATS = [
+    Format(".unread", [GROUND_TRUTH], [".json", ".xml", ".tfrecord", ".record", FOLDER]),
+    Format(".table", _BOTH, [".csv", ".tsv", FOLDER]),
     Format(".open_images", [GROUND_TRUTH], [".csv", ".tsv", FOLDER], options=_OPEN_IMAGES_FILES),
-    Format(".voc", [GROUND_TRUTH], [".xml", ".txt", FOLDER], subfolder="Annotations"),
+    Format(".kitti", _BOTH, [".txt", FOLDER]),
+    Format(".yolo", _BOTH, [".yaml", ".yml", ".txt", FOLDER], options=("split",)),
+    Format(".bdd100k", _BOTH, [".json", FOLDER]),
+    Format(".voc", [GROUND_TRUTH], [".xml", ".txt", FOLDER], subfolder="annotations"),
+    Format(".lvis", [GROUND_TRUTH], [".json"], options=_COCO.options),
     _COCO,
     Format(".coco_results", [PREDICTIONS], [".json"]),
     Format(".parquet", [PREDICTIONS], [".parquet"]),
@@ -80,7 +88,9 @@ def holds_predictions(path: Path) -> bool:
 def names_annotations(path: Path) -> bool:
     """Tell whether a path that was given as a source of images stands for their annotations."""
     if path.is_dir():
-        return any(entry.subfolder and (path / entry.subfolder).is_dir() for entry in FORMATS)
+        subfolders = {child.name.lower() for child in path.glob("*/")}
+        candidates = (entry for entry in FORMATS if entry.subfolder in subfolders)
+        return any(entry.module.recognise(path) for entry in candidates)
     return bool(_candidates(_suffix(path), GROUND_TRUTH))
 
 
@@ -122,11 +132,17 @@ def _likeliest_format(path: Path, kind: str) -> Format:
             f"{path} holds detections, not ground truth. The files may be in the wrong order: the "
             "ground truth comes first."
         )
+    if kind == PREDICTIONS and _suffix(path) in (FOLDER, ".txt", ".yaml", ".yml"):
+        raise InputError(
+            f"{path} holds no detections with scores. Ultralytics saves those with "
+            "save_conf=True. If it is the ground truth, the files are in the wrong order: the "
+            "ground truth comes first."
+        )
     if candidates := _candidates(_suffix(path), kind):
         return candidates[-1]
     if kind == GROUND_TRUTH:
         return _COCO
-    raise _wrong_suffix(path, [entry for entry in FORMATS if PREDICTIONS in entry.holds])
+    raise _wrong_suffix(path, [entry for entry in FORMATS if _writes(entry)])
 
 
 def _suffix(path: Path) -> str:

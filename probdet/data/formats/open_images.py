@@ -113,7 +113,9 @@ def read_ground_truth(
         box=box,
         area=area(box),
         crowd=group,
-        images=Images.of(list(image_ids), [f"{key}.jpg" for key in image_ids]),
+        images=Images.of(list(image_ids), [f"{key}.jpg" for key in image_ids]).replace(
+            ignore_exif=True
+        ),
         classes=Classes(tuple(index), tuple(names[key] for key in index)),
         verified=verified[verified.label >= 0],
         parents=tuple(

@@ -1,20 +1,25 @@
 """Ground truth in Pascal VOC's layout: Annotations/, JPEGImages/ and ImageSets/Main/."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
-from probdet.errors import InputError, first_few
+from probdet.data.formats.class_lists import find_class_list, number_classes
+from probdet.data.formats.label_files import files_below, image_ids, listed_rows, subfolder
+from probdet.errors import InputError
 from probdet.file_kinds import GROUND_TRUTH
-from probdet.files import read_text
 from probdet.progress import progress
-from probdet.structures import Classes, GroundTruth, Images
+from probdet.structures import GroundTruth, Images
 from probdet.structures.boxes import area
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FOLDERS = ("annotations", "annotation", "xmls", "xml", "labels")
 _XML_FILES = "[!.]*.[xX][mM][lL]"
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
+_OFFICIAL_SOURCE = re.compile(r"\bVOC\s*20(0[5-9]|1[0-2])\b", re.IGNORECASE)
 
 
 class _Object(NamedTuple):
@@ -28,6 +33,7 @@ class _AnnotatedImage(NamedTuple):
     width: float
     height: float
     objects: list[_Object]
+    counts_from_one: bool
 
 
 def recognise(path: Path) -> str | None:
@@ -36,80 +42,106 @@ def recognise(path: Path) -> str | None:
     return GROUND_TRUTH if is_voc else None
 
 
+def list_splits(path: Path) -> dict[str, Path]:
+    """Return the lists in a dataset's ImageSets/Main, by their stems."""
+    image_sets = subfolder(path, "imagesets")
+    folder = (subfolder(image_sets, "main") or image_sets) if image_sets else path
+    return {file.stem: file for file in sorted(folder.glob("[!.]*.txt"))}
+
+
 def read_ground_truth(path: Path) -> GroundTruth:
     """Read the dataset's folder, a split's list in ImageSets/Main, or one XML file.
 
-    Image ids are the XML files' stems. Category ids count from 1 in the order of the names,
-    which are those of the whole dataset so that all splits agree. Coordinates stay as written.
+    Image ids are the XML files' stems. The classes are those of the whole dataset, so that all
+    splits agree. Coordinates stay as written, unless a file's source is the official dataset.
     """
-    files = [path] if path.suffix.lower() == ".xml" else _annotation_files(path)
-    images = {file.stem: _annotated_image(file) for file in progress(files, "Reading", unit="file")}
-    names = sorted({obj.name for image in images.values() for obj in image.objects})
-    if path.suffix.lower() == ".txt":
-        images = {stem: images[stem] for stem in _split(path, set(images))}
-    objects = [(row, obj) for row, image in enumerate(images.values()) for obj in image.objects]
-    box = np.array([obj.box for _, obj in objects]).reshape(-1, 4)
-    label = {name: index for index, name in enumerate(names)}
-    file_names, widths, heights, _ = zip(*images.values(), strict=True)
-    return GroundTruth(
-        image=np.array([index for index, _ in objects], dtype=np.int64),
-        label=np.array([label[obj.name] for _, obj in objects], dtype=np.int64),
+    is_one_file = path.suffix.lower() == ".xml" and not path.is_dir()
+    folder = path.parent if is_one_file else _annotation_folder(path)
+    if folder is None:
+        raise InputError(
+            f"{path}: found no annotations. Give a COCO, LVIS or BDD100K .json file, a .csv file, "
+            "YOLO's data.yaml, or a folder of VOC, YOLO or KITTI labels."
+        )
+    files = [path] if is_one_file else list(files_below(folder, ".xml"))
+    names = [file.relative_to(folder).as_posix() for file in files]
+    images = [_annotated_image(folder, name) for name in progress(names, "Reading", unit="file")]
+    rows = list(range(len(images)))
+    if path.is_file() and not is_one_file:
+        rows = listed_rows(path, names, "XML file")
+
+    objects = [obj for image in images for obj in image.objects]
+    image = [row for row, image in enumerate(images) for _ in image.objects]
+    near = [folder, folder.absolute().parent] if folder.name.lower() in _FOLDERS else [folder]
+    classes, label, notes = number_classes(
+        [obj.name for obj in objects], image, find_class_list(near)
+    )
+    if any(images[row].counts_from_one for row in rows):
+        notes += ("The official VOC files count pixels from 1, so xmin and ymin are 1 less.",)
+    box = np.array([obj.box for obj in objects]).reshape(-1, 4)
+    difficult = np.array([obj.difficult for obj in objects], dtype=bool)
+    file_names, widths, heights, *_ = zip(*images, strict=True)
+    gt = GroundTruth(
+        image=np.array(image, dtype=np.int64),
+        label=label,
         box=box,
         area=area(box),
-        crowd=np.array([obj.difficult for _, obj in objects], dtype=bool),
-        images=Images.of(list(images), file_names, widths, heights),
-        classes=Classes(tuple(range(1, len(names) + 1)), tuple(names)),
+        crowd=difficult,
+        difficult=difficult,
+        images=Images.of(image_ids(names), file_names, widths, heights),
+        classes=classes,
         source=str(path),
+        notes=notes,
     )
+    return gt.on_image_rows(rows)
 
 
 def _annotation_folder(path: Path) -> Path | None:
     roots = [path] if path.is_dir() else list(path.absolute().parents)[:3]
     for root in roots:
-        for folder in (root / "Annotations", root):
-            if any(folder.glob(_XML_FILES)):
+        named = [root] if root.name.lower() in _FOLDERS else []
+        for folder in filter(None, [*(subfolder(root, name) for name in _FOLDERS), *named]):
+            if any(files_below(folder, ".xml")):
                 return folder
+        if any(root.glob(_XML_FILES)):
+            return root
     return None
 
 
-def _annotation_files(path: Path) -> list[Path]:
-    if (folder := _annotation_folder(path)) is None:
-        raise InputError(
-            f"{path}: found no annotations. Give a COCO .json file, an Open Images .csv file, or a "
-            "VOC folder with XML files in Annotations/."
-        )
-    return sorted(folder.glob(_XML_FILES))
-
-
-def _split(path: Path, known: set[str]) -> list[str]:
-    lines = (line.strip() for line in read_text(path).splitlines())
-    stems = list(dict.fromkeys(filter(None, lines)))
-    if unknown := [stem for stem in stems if stem not in known]:
-        raise InputError(
-            f"{path}: there is no XML file for {first_few(unknown)}; list their stems."
-        )
-    if not stems:
-        raise InputError(f"{path} lists no images.")
-    return stems
-
-
-def _annotated_image(file: Path) -> _AnnotatedImage:
+def _parse(file: Path) -> ElementTree.Element:
+    raw = file.read_bytes().lstrip()
     try:
-        root = ElementTree.fromstring(file.read_bytes().lstrip())
+        # The parser itself knows no encodings of several bytes, such as GB2312 or Shift JIS.
+        declared = _DECLARED_ENCODING.match(raw)
+        return ElementTree.fromstring(raw.decode(declared[1].decode()) if declared else raw)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise InputError(
-            f"{file} is truncated or not valid XML ({error}); save it again."
+            f"{file} is truncated or not valid XML ({error}); save it again, as UTF-8."
         ) from None
+
+
+def _annotated_image(folder: Path, name: str) -> _AnnotatedImage:
+    file = folder / name
+    root = _parse(file)
     if root.tag.rpartition("}")[2] != "annotation":
         raise InputError(f"{file} is not a VOC annotation: its root is <{root.tag}>.")
     # The stem is what VOC tools go by; <filename> is often stale after a rename.
-    suffix = Path(_text(root, "filename")).suffix or ".jpg"
+    extension = re.search(r"\.[A-Za-z]{3,4}$", _text(root, "filename"))
+    suffix, stem = extension[0] if extension else ".jpg", name[: -len(".xml")]
     width, height = (_number(root, f"size/{side}", str(file), "0") for side in ("width", "height"))
+    if not (0 <= width < 2**31 and 0 <= height < 2**31):
+        width = height = 0
     objects = [
         _object(element, f"{file}, object {number}")
         for number, element in enumerate(root.findall("{*}object"))
     ]
-    return _AnnotatedImage(file.stem + suffix, width, height, objects)
+    source = f"{_text(root, 'source/database')} {_text(root, 'source/annotation')}"
+    counts_from_one = _OFFICIAL_SOURCE.search(source) is not None
+    if counts_from_one:
+        for obj in objects:
+            obj.box[0] -= 1
+            obj.box[1] -= 1
+    file_name = stem if stem.endswith(suffix) else stem + suffix
+    return _AnnotatedImage(file_name, width, height, objects, counts_from_one)
 
 
 def _object(element: ElementTree.Element, where: str) -> _Object:

@@ -6,10 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from probdet.evaluation.matching.partitions import best_of_class
-from probdet.evaluation.metrics.coco_ap import detection_limit, objects_to_find, run_coco
+from probdet.evaluation.metrics.coco_ap import (
+    counts_for_ap,
+    detection_limit,
+    objects_to_find,
+    run_coco,
+)
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import share_inside
-from probdet.structures.hierarchy import is_verified, with_ancestors
+from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
 
 _ROUNDING = 1e-6
 
@@ -29,18 +34,26 @@ class GreedyMatches(NamedTuple):
 
 
 def match_greedily_at(
-    detections: AlignedDetections, taus: Sequence[float], limit: int | None = None
+    detections: AlignedDetections,
+    taus: Sequence[float],
+    limit: int | None = None,
+    capped: bool = True,
 ) -> Iterator[GreedyMatches]:
     """Yield COCO's verdicts at each IoU threshold.
 
     Args:
         taus: the IoU thresholds.
         limit: how many detections of a class count in an image. By default, as many as in AP.
+        capped: whether a dataset's cap on all detections of an image holds, as it does in AP.
     """
     limit = limit or detection_limit(detections)
-    verified = is_verified(detections.gt, detections.image, detections.label)
+    if capped:
+        verified = counts_for_ap(detections)
+    else:
+        verified = is_verified(detections.gt, detections.image, detections.label)
     # Most detections lie too little inside any object to match it, and need no matching.
-    inside = best_of_class(detections, with_ancestors(detections.gt), share_inside)[1]
+    targets = with_unboxed_regions(with_ancestors(detections.gt))
+    inside = best_of_class(detections, targets, share_inside)[1]
     beyond_limit = np.bincount(detections.image)[detections.image] > limit
     contested = verified & ((inside >= min(taus) - _ROUNDING) | beyond_limit)
     contestants = np.flatnonzero(contested)
@@ -67,9 +80,8 @@ def match_greedily(detections: AlignedDetections, priority: np.ndarray) -> Greed
     Returns:
         The verdicts, in the order of `detections`.
     """
-    return next(
-        match_greedily_at(detections.replace(score=priority), [0.5], limit=max(len(detections), 1))
-    )
+    ranked, limit = detections.replace(score=priority), max(len(detections), 1)
+    return next(match_greedily_at(ranked, [0.5], limit, capped=False))
 
 
 def best_f1_threshold(detections: AlignedDetections) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import share_inside
 from probdet.structures.columns import Columns, positions, rows_by_group
-from probdet.structures.hierarchy import is_verified
+from probdet.structures.hierarchy import is_verified, with_unboxed_regions
 from probdet.structures.overlaps import Measure, best_overlaps
 
 TAUS = np.linspace(0.5, 0.95, 10).round(2)  # the IoU thresholds
@@ -75,7 +75,8 @@ def match_boxes(
 
     A box is on the object that it overlaps most, of any class, if their IoU is above 0.1. It is
     ignored if its class is not verified in its image, or if that IoU is below 0.5 and half of the
-    box lies in a crowd region of its class.
+    box lies in a crowd region of its class. A class that is not exhaustively boxed in an image
+    counts as a crowd over all of it.
 
     Args:
         image: (N,) indices into `gt.images`.
@@ -87,7 +88,8 @@ def match_boxes(
         is ignored, in which case it has no object.
     """
     best, iou = nearest_objects(gt, image, boxes)
-    _, share_in_crowd = _best_of_class(gt[gt.crowd], image, boxes, label, share_inside)
+    regions = with_unboxed_regions(gt)
+    _, share_in_crowd = _best_of_class(regions[regions.crowd], image, boxes, label, share_inside)
     ignored = ((iou < 0.5) & (share_in_crowd >= 0.5)) | ~is_verified(gt, image, label)
     return np.where((iou > MIN_IOU) & ~ignored, best, -1), iou, ignored
 

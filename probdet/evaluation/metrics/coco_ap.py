@@ -1,6 +1,7 @@
 """COCO's average precision, computed by ultrafast-pycocotools.
 
-On Open Images, boxes are copied to their ancestors and unverified detections are left out.
+On Open Images, boxes are copied to their ancestors and unverified detections are left out. On LVIS
+they are left out too, with those beyond its cap, which gives the figures of its own evaluator.
 """
 
 import contextlib
@@ -11,8 +12,8 @@ import numpy as np
 from ultrafast_pycocotools import COCO, COCOeval
 
 from probdet.structures import AlignedDetections, GroundTruth
-from probdet.structures.boxes import to_xywh
-from probdet.structures.hierarchy import is_verified, with_ancestors
+from probdet.structures.boxes import area, to_xywh
+from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
 
 COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
 LIMIT = 100  # detections of one class in one image
@@ -22,6 +23,8 @@ _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "AR
 
 def is_crowded(gt: GroundTruth) -> bool:
     """Return whether some image has more objects of one class than COCO counts detections."""
+    if gt.rules.detections_per_image:  # the dataset has a limit of its own
+        return False
     objects = objects_to_find(gt)
     counts = np.unique(objects.image * len(gt.classes) + objects.label, return_counts=True)[1]
     return bool(counts.max(initial=0) > LIMIT)
@@ -29,7 +32,21 @@ def is_crowded(gt: GroundTruth) -> bool:
 
 def detection_limit(detections: AlignedDetections) -> int:
     """Return how many detections of a class count in an image: 100, or all on crowded data."""
+    if cap := detections.gt.rules.detections_per_image:
+        return cap
     return max(len(detections), LIMIT) if is_crowded(detections.gt) else LIMIT
+
+
+def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
+    """Return a mask (N,) of the detections of verified classes, within the dataset's cap."""
+    counted = is_verified(detections.gt, detections.image, detections.label)
+    if cap := detections.gt.rules.detections_per_image:
+        order = np.lexsort((-detections.score, detections.image))
+        image = detections.image[order]
+        rank = np.arange(len(order)) - np.searchsorted(image, image)
+        counted[order[rank >= cap]] = False
+        counted &= area(detections.mean) > 0  # as LVIS's evaluator has it
+    return counted
 
 
 class CocoEvaluation:
@@ -37,20 +54,31 @@ class CocoEvaluation:
 
     def __init__(self, detections: AlignedDetections, limit: int) -> None:
         self.gt = detections.gt
-        verified = is_verified(detections.gt, detections.image, detections.label)
-        self._coco = run_coco(detections, slice(None) if verified.all() else verified, limit)
+        counted = counts_for_ap(detections)
+        self._coco = run_coco(detections, slice(None) if counted.all() else counted, limit)
 
     def summary(self) -> dict[str, float | None]:
-        """Return COCO's twelve numbers. None means no objects of a size, or unknown sizes."""
+        """Return COCO's twelve numbers. None means no objects of a size, or unknown sizes.
+
+        On LVIS, AR300 stands for AR100, and APr, APc and APf are the AP of its rare, common and
+        frequent classes.
+        """
         self._coco.summarize()
         # COCO's summary looks for the first at a limit of 100, whatever the limit is.
         per_class = self.per_class()
         values = [-1 if np.isnan(per_class).all() else np.nanmean(per_class), *self._coco.stats[1:]]
         unsized = not (self.gt.rules.gives_image_sizes or self.gt.images.width[self.gt.image].all())
-        return {
+        figures = {
             name: None if value < 0 or (unsized and name[-1] in "sml") else float(value)
             for name, value in zip(_NAMES, values, strict=True)
         }
+        if self.gt.rules.detections_per_image:
+            figures[f"AR{self._coco.params.maxDets[-1]}"] = figures.pop("AR100")
+        if any(self.gt.frequency):
+            for group in "rcf":
+                members = per_class[(np.array(self.gt.frequency) == group) & ~np.isnan(per_class)]
+                figures[f"AP{group}"] = float(members.mean()) if len(members) else None
+        return figures
 
     def per_class(self) -> np.ndarray:
         """Return the (K,) AP of each class, or NaN without objects."""
@@ -85,7 +113,8 @@ def run_coco(
         (detections.score[rows], detections.label[rows]),
     )
     table = np.column_stack([rank[detections.image[rows]], boxes, *columns])
-    truth = COCO(_annotations(with_ancestors(detections.gt), rank), verbose=False)
+    objects = with_unboxed_regions(with_ancestors(detections.gt))
+    truth = COCO(_annotations(objects, rank), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
     coco = COCOeval(truth, results, "bbox", print_function=lambda line: None)

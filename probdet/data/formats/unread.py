@@ -1,0 +1,59 @@
+"""Annotation formats that are not read, recognised so that the refusal can name them."""
+
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from probdet.errors import InputError
+from probdet.file_kinds import GROUND_TRUTH
+from probdet.files import first_text
+
+_TFRECORD_SUFFIXES = (".tfrecord", ".record")
+# Each format's name, and what the start of its files holds.
+_SIGNATURES = {
+    "CVAT XML": r"<annotations[\s>]",
+    "LabelMe JSON": r'"shapes"\s*:\s*\[',
+    "Label Studio JSON": r'"(from_name|rectanglelabels|completed_by)"\s*:',
+    "VGG Image Annotator JSON": r'"(_via_\w+|shape_attributes)"\s*:',
+    "Create ML JSON": r'"coordinates"\s*:\s*\{',
+    "Supervisely JSON": r'"classTitle"\s*:',
+    "Labelbox JSON": r'"(data_row|Labeled Data)"\s*:',
+    "Datumaro JSON": r'"categories"\s*:\s*\{\s*"label"',
+}
+_FIFTYONE_TYPES = {"CVAT XML": "CVATImageDataset", "TFRecord": "TFObjectDetectionDataset"}
+_COCO_LISTS = re.compile(r'"(images|categories)"\s*:\s*\[')
+
+
+def recognise(path: Path) -> str | None:
+    """Take a file of a known other format, or a folder of nothing but such, for ground truth."""
+    return GROUND_TRUTH if _format_name(path) else None
+
+
+def read_ground_truth(path: Path) -> NoReturn:
+    """Refuse the file, and say how to convert it."""
+    name = _format_name(path)
+    if name is None:
+        raise InputError(f"{path} is in no format that probdet reads.")
+    load = "load its boxes into a FiftyOne dataset"
+    if name in _FIFTYONE_TYPES:
+        load = f"load it with FiftyOne as fiftyone.types.{_FIFTYONE_TYPES[name]}"
+    raise InputError(
+        f"{path} is {name}, which probdet does not read. Export COCO, VOC or YOLO from the tool "
+        f"that wrote it, or {load} and export that as fiftyone.types.COCODetectionDataset."
+    )
+
+
+def _format_name(path: Path) -> str | None:
+    if path.is_dir():
+        suffixes = (".json", ".xml", *_TFRECORD_SUFFIXES)
+        files = (file for file in path.glob("[!.]*.*") if file.suffix.lower() in suffixes)
+        if (first := next(files, None)) is None or any(path.glob("*.txt")):
+            return None
+        if any(child.name.lower() in ("annotations", "labels") for child in path.glob("*/")):
+            return None
+        path = first
+    if path.suffix.lower() in _TFRECORD_SUFFIXES:
+        return "TFRecord"
+    if not path.is_file() or _COCO_LISTS.search(start := first_text(path)):
+        return None
+    return next((name for name, mark in _SIGNATURES.items() if re.search(mark, start)), None)
