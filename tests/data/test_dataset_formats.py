@@ -30,8 +30,9 @@ def save(kind, objects, write, folder, score=None):
     """Write the objects in a format, as results if they have a score."""
     lines = {}
     for stem, label, (x1, y1, x2, y2) in objects:
+        x, y = (x1 + x2) / 400, (y1 + y2) / 200
         line = {
-            "yolo": f"{label} {(x1 + x2) / 400} {(y1 + y2) / 200} {(x2 - x1) / 200} {(y2 - y1) / 100}",
+            "yolo": f"{label} {x} {y} {(x2 - x1) / 200} {(y2 - y1) / 100}",
             "polygon": f"{label} {x1 / 200} {y1 / 100} {x2 / 200} {y1 / 100} {x2 / 200} {y2 / 100}",
             "kitti": KITTI_LINE.format(["Car", "Van", "Tram"][label], x1, y1, x2, y2),
             "table": f"{stem}.png;{NAMES[label]};{x1};{y1};{x2};{y2}",

@@ -132,10 +132,13 @@ def _likeliest_format(path: Path, kind: str) -> Format:
             f"{path} holds detections, not ground truth. The files may be in the wrong order: the "
             "ground truth comes first."
         )
-    if kind == PREDICTIONS and _suffix(path) in (FOLDER, ".txt", ".yaml", ".yml"):
+    if kind == PREDICTIONS and (
+        _suffix(path) in (FOLDER, ".txt")
+        or recognised_format(path, GROUND_TRUTH) not in (None, _COCO)
+    ):
         raise InputError(
-            f"{path} holds no detections with scores. Ultralytics saves those with "
-            "save_conf=True. If it is the ground truth, the files are in the wrong order: the "
+            f"{path} holds no detections with scores (Ultralytics saves them with "
+            "save_conf=True). If it is the ground truth, the files are in the wrong order: the "
             "ground truth comes first."
         )
     if candidates := _candidates(_suffix(path), kind):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from probdet.data.formats.class_lists import find_class_list, number_classes
-from probdet.data.formats.label_files import files_below, image_ids, listed_rows, subfolder
+from probdet.data.formats.label_files import files_below, listed_rows, subfolder, without_extension
 from probdet.errors import InputError
 from probdet.file_kinds import GROUND_TRUTH
 from probdet.progress import progress
@@ -52,8 +52,9 @@ def list_splits(path: Path) -> dict[str, Path]:
 def read_ground_truth(path: Path) -> GroundTruth:
     """Read the dataset's folder, a split's list in ImageSets/Main, or one XML file.
 
-    Image ids are the XML files' stems. The classes are those of the whole dataset, so that all
-    splits agree. Coordinates stay as written, unless a file's source is the official dataset.
+    Image ids are the XML files' stems, after any subfolder of Annotations/. The classes are those
+    of the whole dataset, so that all splits agree. Coordinates stay as written, unless a file's
+    source is the official dataset.
     """
     is_one_file = path.suffix.lower() == ".xml" and not path.is_dir()
     folder = path.parent if is_one_file else _annotation_folder(path)
@@ -87,7 +88,7 @@ def read_ground_truth(path: Path) -> GroundTruth:
         area=area(box),
         crowd=difficult,
         difficult=difficult,
-        images=Images.of(image_ids(names), file_names, widths, heights),
+        images=Images.of(list(map(without_extension, names)), file_names, widths, heights),
         classes=classes,
         source=str(path),
         notes=notes,
