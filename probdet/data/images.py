@@ -49,8 +49,11 @@ def read_image(
     if isinstance(source, Image.Image):
         return _to_rgb(source if ignore_exif else ImageOps.exif_transpose(source), scaling)
     with _opened(source) as image:
-        as_stored = ignore_exif or (image.size == size != _turned_size(image))
-        pixels = _to_rgb(image if as_stored else ImageOps.exif_transpose(image), scaling)
+        is_deep_colour = image.format == "PNG" and image.tile[0][3] == "RGB;16B"
+        stretch = is_deep_colour and scaling == "stretch"
+        photo = _with_colours_stretched(image, source) if stretch else image
+        as_stored = ignore_exif or (photo.size == size != _turned_size(photo))
+        pixels = _to_rgb(photo if as_stored else ImageOps.exif_transpose(photo), scaling)
     if all(size) and pixels.shape[1::-1] != size:
         raise InputError(
             f"{source} is {pixels.shape[1]}x{pixels.shape[0]}, but its annotations say "
@@ -100,6 +103,17 @@ def _to_rgb(image: Image.Image, scaling: str) -> np.ndarray:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _with_colours_stretched(image: Image.Image, path: PathLike) -> Image.Image:
+    """Stretch a 16-bit colour PNG, of which Pillow keeps only each value's upper byte."""
+    with _opened(path) as again:
+        # Decoded in the other byte order, the file gives its lower bytes.
+        again.tile = [(*again.tile[0][:3], "RGB;16L")]  # type: ignore[list-item]
+        values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
+    stretched = Image.fromarray(_to_eight_bits(values, "stretch"))
+    stretched.info = image.info  # with the EXIF tag
+    return stretched
 
 
 def _to_eight_bits(pixels: np.ndarray, scaling: str) -> np.ndarray:

@@ -103,6 +103,15 @@ def test_bad_yolo_lines_are_named(line, message, write):
         probdet.read_ground_truth(write("data.yaml", "val: images\nnames: [a, b]"))
 
 
+def test_yolo_as_cvat_exports_it(write, tmp_path):
+    write("obj.names", "bolt\nnut\n")
+    write("obj_train_data/a.txt", "1 0.5 0.5 0.5 0.5")
+    picture(tmp_path / "obj_train_data/a.jpg")
+    for source in (write("train.txt", "data/obj_train_data/a.jpg\n"), tmp_path):
+        gt = probdet.read_ground_truth(source)
+        assert (gt.box.tolist(), gt.classes.names) == ([[50, 25, 150, 75]], ("bolt", "nut"))
+
+
 def test_data_yaml_runs_no_code(write, tmp_path):
     text = f"names: !!python/object/apply:os.mkdir ['{tmp_path}/made']"
     with pytest.raises(probdet.InputError):

@@ -113,6 +113,14 @@ def test_sixteen_bit_files_are_stretched(low, step, tmp_path):
     np.testing.assert_array_equal(old[..., 0], np.rint(values / 257))
 
 
+def test_twelve_bit_colour_is_stretched(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    colours = np.dstack([GREY, GREY[:, ::-1], GREY]).repeat(2, 1)
+    colours[:2, :2], colours[-2:, -2:] = 0, 255
+    cv2.imwrite(str(tmp_path / "a.png"), colours.astype(np.uint16) * 16)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), colours)
+
+
 def test_the_annotated_size_tells_stored_pixels_from_turned_ones(tmp_path):
     exif, path = Image.Exif(), tmp_path / "a.jpg"
     exif[0x0112] = 6

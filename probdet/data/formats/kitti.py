@@ -35,12 +35,9 @@ class _Objects(NamedTuple):
 
 def recognise(path: Path) -> str | None:
     """Take lines of a name and 14 numbers for labels, and of one more for results."""
-    folder = _label_folder(path)
-    if folder is None:
-        fields = next(label_files.read_fields(path), ("", []))[1]
-    else:
-        fields = label_files.first_fields(folder)
-    if not fields or not fields[0][0].isalpha() or any(word.isalpha() for word in fields[1:8]):
+    labels = _label_folder(path) or path
+    fields = label_files.first_fields(labels) if labels.exists() else []
+    if not fields or not fields[0][0].isalpha():
         return None
     return {_LABEL_FIELDS: GROUND_TRUTH, _LABEL_FIELDS + 1: PREDICTIONS}.get(len(fields))
 

@@ -4,13 +4,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from probdet.errors import InputError, first_few
-from probdet.files import read_text
+from probdet.files import read_text, text_encoding
 
+_SEARCHED_FILES = 20  # lists of images and notes may come before the first labels
 _NOT_LABELS = re.compile(r"(_?(predefined_)?classes|class_?names|labels|readme.*|licen[sc]e)\.txt")
 _EXTENSION = re.compile(r"\.(jpe?g|png|bmp|tiff?|webp|gif|p[pg]m|xml|txt)$", re.IGNORECASE)
 
@@ -48,12 +50,22 @@ def read_fields(file: Path) -> Iterator[tuple[str, list[str]]]:
             yield f"{file}, line {number}", fields
 
 
-def first_fields(folder: Path) -> list[str]:
-    """Return the fields of the first line of a folder's labels, by which to tell their format."""
-    for file in text_labels(folder):
-        for _, fields in read_fields(file):
+def first_fields(path: Path) -> list[str]:
+    """Return the first line of a class and numbers in a file or folder, which tells its format."""
+    files = text_labels(path) if path.is_dir() else [path]
+    starts = (_start_of(file) for file in files)
+    for start in islice(filter(None, starts), _SEARCHED_FILES):
+        lines = (line.partition("#")[0].strip("\x1a").split() for line in start.splitlines())
+        fields = next(filter(None, lines), [])
+        if len(fields) > 4 and all(re.fullmatch(r"[-+\d.,eE]+", word) for word in fields[1:5]):
             return fields
     return []
+
+
+def _start_of(file: Path) -> str:
+    """Return enough of a file to hold its first line whole, which a polygon may make long."""
+    with file.open(encoding=text_encoding(file), errors="replace") as text:
+        return text.read(1 << 20).strip()
 
 
 def to_numbers(fields: Sequence[str], where: str) -> list[float]:

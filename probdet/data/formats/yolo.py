@@ -6,6 +6,7 @@ or beside it, and an image without a label file has no objects.
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from probdet.structures.predictions import Metadata
 
 _YAML = (".yaml", ".yml")
 _SPLITS = ("val", "valid", "validation", "test", "train")  # the first is read unless one is named
+_NAMES = re.compile(rb"\bnames\s*:")
 _MAX_CLASSES = 100_000
 _MARGIN = 0.5  # a box may reach so far out of its image before it must be in pixels
 
@@ -43,14 +45,11 @@ def recognise(path: Path) -> str | None:
     """Take data.yaml, or lines of a class index and numbers, for labels or, if scored, results."""
     if _description_at(path):
         return GROUND_TRUTH
-    if path.is_dir():
-        fields = label_files.first_fields(_label_folder(path))
-    else:
-        fields = first_text(path).partition("\n")[0].split()
-        if _is_image_list(path):
-            labels = (_label_file(image) for image in _listed_images(path))
-            return GROUND_TRUTH if any(file.is_file() for file in labels) else None
-    if len(fields) < 5 or not fields[0].replace(".", "", 1).isdecimal():
+    if path.is_file() and _is_image_list(path):
+        labels = (_label_file(image) for image in _listed_images(path))
+        return GROUND_TRUTH if any(file.is_file() for file in labels) else None
+    fields = label_files.first_fields(_label_folder(path) if path.is_dir() else path)
+    if not fields or not fields[0].replace(".", "", 1).isdecimal():
         return None
     if len(fields) % 2 or (len(fields) > 6 and _has_keypoints(path)):
         return GROUND_TRUTH
@@ -103,7 +102,8 @@ def read_ground_truth(path: Path, split: str | None = None) -> GroundTruth:
     if not any(file.is_file() for file in pairs.values()):
         raise InputError(f"{sources[0]} has no YOLO labels; they belong in labels/, by images/.")
 
-    names = description.names if description else _names_near(next(iter(pairs.values())), path)
+    first_labels = next(iter(pairs.values()))
+    names = description.names if description else _names_near(first_labels, path)
     has_keypoints = description is not None and description.has_keypoints
     image, index, box, _ = _read_lines(list(pairs.values()), False, names, has_keypoints)
     if not names:
@@ -178,7 +178,7 @@ def _description_at(path: Path) -> Path | None:
     """Return data.yaml if the path is that file, under any name, or its folder."""
     if not path.is_dir():
         return path if path.suffix.lower() in _YAML else None
-    files = [file for file in sorted(path.glob("[!.]*.y*ml")) if "names:" in read_text(file)]
+    files = [file for file in sorted(path.glob("[!.]*.y*ml")) if _NAMES.search(file.read_bytes())]
     return next((file for file in files if file.stem == "data"), files[0] if files else None)
 
 
@@ -289,15 +289,17 @@ def _images_and_labels(source: Path) -> list[tuple[Path, Path]]:
     labels = (_label_folder(source) if source.is_dir() else source.parent).absolute()
     pictures = _counterpart(labels, "labels", "images")
     files = text_labels(labels) if source.is_dir() else [source.absolute()]
-    unpaired = {file.relative_to(labels).with_suffix(""): file for file in files}
-    pairs, labelled = [], dict(unpaired)
+    labelled = {file.relative_to(labels).with_suffix(""): file for file in files}
+    pairs = []
     for image in list_images(pictures):
         key = image.relative_to(pictures).with_suffix("")
-        unpaired.pop(key, None)
         if key in labelled or source.is_dir():
-            pairs.append((image, labelled.get(key, labels / f"{key}.txt")))
-    lost = [(pictures / f"{key}.jpg", file) for key, file in unpaired.items()]
-    return pairs + [(image, file) for image, file in lost if not _is_image_list(file)]
+            pairs.append((image, labelled.get(key) or _label_file(image)))
+    paired = {file for _, file in pairs}
+    for key, file in labelled.items():
+        if file not in paired and not _is_image_list(file):
+            pairs.append((pictures / f"{key}.jpg", file))
+    return pairs
 
 
 def _names_near(label_file: Path, path: Path) -> dict[int, str]:
