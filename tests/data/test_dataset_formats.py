@@ -119,6 +119,15 @@ def test_data_yaml_runs_no_code(write, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+def test_tables_with_sizes_empty_images_and_a_missing_column(write):
+    gt = probdet.read_ground_truth(
+        write("a.csv", "image,label,x,y,width,height\na.jpg,bolt,5,6,10,20\nb.jpg,,,,,\n")
+    )
+    assert (gt.box.tolist(), gt.images.id.tolist()) == ([[5, 6, 15, 26]], ["a", "b"])
+    with pytest.raises(probdet.InputError, match="lacks a column such as ymax"):
+        probdet.read_ground_truth(write("b.csv", "filename,class,xmin,ymin,xmax\na.jpg,a,1,2,3\n"))
+
+
 def test_dont_care_is_a_crowd_of_every_class(write):
     car, region = KITTI_LINE.format("Car", 0, 0, 9, 9), KITTI_LINE.format("DontCare", 20, 0, 90, 90)
     labels = write("label_2/000001.txt", f"{car}\n{region}").parent

@@ -75,8 +75,8 @@ def recognised_format(path: Path, kind: str) -> Format | None:
     if not (path.is_file() or path.is_dir()):  # looking into a pipe would use up its start
         return None
     for candidate in _candidates(_suffix(path), kind):
-        if candidate.module.recognise(path) == kind:
-            return candidate
+        if contents := candidate.module.recognise(path):
+            return candidate if contents == kind else None
     return None
 
 

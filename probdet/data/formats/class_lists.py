@@ -34,7 +34,7 @@ class NumberedClasses(NamedTuple):
 
 def tidy_name(name: str) -> str:
     """Return a name without invisible characters, and with plain single spaces."""
-    visible = re.sub("[\u200b\u200e\u200f\u2060\ufeff\u00ad]", "", name)
+    visible = re.sub("[\x00\u200b\u200e\u200f\u2060\ufeff\u00ad]", "", name)
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 

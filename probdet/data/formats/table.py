@@ -46,6 +46,8 @@ class _Table:
         from probdet.data.formats.csv_file import read_rows
 
         columns = _header(path)
+        if missing := _missing(columns):
+            raise InputError(f"{path} lacks a column such as {missing[0]}; add it or rename one.")
         sides = ["x2", "y2"] if "x2" in columns else ["box_width", "box_height"]
         files: dict[str, int] = {}
         names: dict[str, int] = {}
@@ -158,15 +160,20 @@ def _header(path: Path) -> dict[str, str]:
         for column, usual in _COLUMNS.items():
             if present := [name for name in usual.split() if name in keys]:
                 columns[column] = present[0]
-        if {"x2", "y2"} <= set(columns):
+        if "x2" in columns or "y2" in columns:
             columns = {key: name for key, name in columns.items() if not key.startswith("box_")}
-        elif {"box_width", "box_height"} <= set(columns) and "x2" not in columns:
-            taken = (columns["box_width"], columns["box_height"])
-            for side in ("width", "height"):
-                if columns.get(side) in taken:
-                    del columns[side]
-        else:
-            continue
-        if {"file", "class", "x1", "y1"} <= set(columns):
+        for side in ("width", "height"):
+            if side in columns and columns[side] == columns.get(f"box_{side}"):
+                del columns[side]
+        # A table that lacks one column is still taken, so that the error can name it.
+        if len(_missing(columns)) <= (0 if keys & {"imageid", "labelname"} else 1):
             return columns
     return {}
+
+
+def _missing(columns: dict[str, str]) -> list[str]:
+    """Return the usual names of the necessary columns that a header lacks."""
+    has_corners = "x2" in columns or "y2" in columns
+    sides = ("x2", "y2") if has_corners else ("box_width", "box_height")
+    needed = ("file", "class", "x1", "y1", *sides)
+    return [_COLUMNS[key].split()[0] for key in needed if key not in columns]
