@@ -159,7 +159,7 @@ def coverage(data: Path, validate: bool) -> None:
     print(table(header, rows, markdown=True))
 
 
-def few_images(data: Path, validate: bool, draws: int = 10) -> None:
+def few_images(data: Path, validate: bool, draws: int = 20) -> None:
     rows = []
     for detector, least_score in DETECTORS.items():
         fit, test = (split.plain() for split in splits(data, detector, validate))

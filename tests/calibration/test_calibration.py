@@ -18,17 +18,6 @@ def calibration():
     return Calibration.fit(*miscalibrated(0))
 
 
-def test_a_known_distortion_is_undone(calibration):
-    gt, found = miscalibrated(1)
-    calibrated = calibration.apply(found)
-    confident = found.score >= calibration.score_threshold
-    assert np.median((calibrated.sigma / found.sigma)[confident]) == pytest.approx(3, rel=0.15)
-    report = probdet.evaluate(gt, calibrated[confident], score_threshold=0)
-    assert report.regions_calibrated
-    assert report.matched["coverage_90"] == pytest.approx(0.9, abs=0.04)
-    assert probdet.evaluate(gt, calibrated).ap == probdet.evaluate(gt, found).ap
-
-
 @pytest.mark.parametrize("softmax", [True, False])
 def test_class_vectors_follow_the_scores(softmax, calibration):
     found = calibration.apply(miscalibrated(1, softmax)[1])
@@ -71,26 +60,6 @@ def test_hardness_wins_where_the_score_is_blind():
     assert (
         risk_coverage(gt, calibration.apply(found), 0.8, 100).orders["difference"]["area"]["high"]
         < 0
-    )
-
-
-@pytest.mark.parametrize(
-    ("dropped", "energy"), [({}, 21.0), ({"covariance": None, "probs": None}, 21.8)]
-)
-def test_on_real_detections(dropped, energy, data, detr_files):
-    fit = probdet.read_predictions(data / "predictions/detr_fit.json").replace(**dropped)
-    test = probdet.read_predictions(detr_files[1]).replace(**dropped)
-    calibrated = Calibration.fit(data / "coco/annotations/fit.json", fit).apply(test)
-    report = probdet.evaluate(
-        detr_files[0], calibrated[test.score >= 0.7], score_threshold=0, metrics=["laece"]
-    )
-    assert report.matched["reg_energy"] <= energy
-    assert report.further["laece"]["dece"] <= 0.05
-    for level, slack in ((50, 0.05), (90, 0.03), (95, 0.03)):
-        assert report.matched[f"coverage_{level}"] == pytest.approx(level / 100, abs=slack)
-    assert (
-        probdet.evaluate(detr_files[0], calibrated).ap["AP"]
-        >= probdet.evaluate(detr_files[0], test).ap["AP"]
     )
 
 

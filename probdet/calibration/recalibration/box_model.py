@@ -10,6 +10,7 @@ import math
 import msgspec
 import numpy as np
 
+from probdet.calibration.recalibration.examples import Sample
 from probdet.calibration.recalibration.inputs import (
     CONSTANT,
     INPUTS,
@@ -42,7 +43,8 @@ _BORDER_UNIT = 60.0  # pixels that stand for a box size on the border, so that s
 _PLAIN_SIGMA = 0.1  # in box sizes: where a Gaussian starts without a given covariance
 _GATE_HOLDS = 0.93  # the share of true boxes that the 95% chi-square gate must hold, at least
 _ALLOWANCE = 0.04  # nats
-_LEVEL_RIDGE = 10.0
+_LEVEL_RIDGE = 40.0
+_ROWS_PER_OBSERVATION = 4  # a detection occurs about twice, and errors cluster in images
 
 
 class MixtureModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="edge_mixture"):
@@ -93,7 +95,7 @@ BoxModel = MixtureModel | GaussianModel
 
 
 def fit_box_model(
-    detections: Detections,
+    detections: Sample,
     examples: Examples,
     confident: np.ndarray,
     classes: int,
@@ -108,7 +110,7 @@ def fit_box_model(
     Returns:
         The model, and each family's held-out loss in nats, named with the capacity that it reached.
     """
-    true_boxes = examples.target
+    true_boxes, thresholded = examples.target, detections.thresholded[confident]
     start = prior()["boxes"].weights
     mixture = fit_in_stages(
         start, mixture_examples(detections, examples), mixture_loss, classes, allowance=_ALLOWANCE
@@ -127,7 +129,7 @@ def fit_box_model(
 
     if losses["gaussian"] == min(losses.values()):
         held_out = _gaussian(detections, gaussian.held_out)[confident]
-        inflation = _inflation(held_out, true_boxes[confident])
+        inflation = _inflation(held_out, true_boxes[confident], thresholded)
         distance = held_out.mahalanobis(true_boxes[confident]) / math.sqrt(inflation)
         radii = _quantile(distance, REGION_LEVELS) + [1e-6, 2e-6, 3e-6]  # strictly rising
         return GaussianModel(gaussian.network, tuple(radii.tolist()), inflation), losses
@@ -136,7 +138,7 @@ def fit_box_model(
     needed = to_gumbel(held_mixture.edge_level(true_boxes))
     inputs = _level_inputs(examples.inputs.transpose(1, 2, 0))
     levels = [_quantile_regression(inputs, needed, examples.weight, p) for p in REGION_LEVELS]
-    inflation = _inflation(held_mixture[confident], true_boxes[confident])
+    inflation = _inflation(held_mixture[confident], true_boxes[confident], thresholded)
     return MixtureModel(mixture.network, levels, inflation), losses
 
 
@@ -274,16 +276,24 @@ def _quantile_regression(
     return x.round(5).tolist()
 
 
-def _inflation(distribution: BoxDistribution, true_boxes: np.ndarray) -> float:
-    """Return the least factor from 1 on the second moments at which a tracker's gate works."""
+def _inflation(
+    distribution: BoxDistribution, true_boxes: np.ndarray, thresholded: np.ndarray
+) -> float:
+    """Return the least factor from 1 on the second moments at which a tracker's gate works.
+
+    It must work both on whole images and on the `thresholded` ones.
+    """
     distance = Gaussian(distribution.box, distribution.second_moments()).mahalanobis(true_boxes)
-    return max(float(_quantile(distance, _GATE_HOLDS) / GAUSSIAN_RADII[-1]) ** 2, 1.0)
+    groups = (group for group in (thresholded, ~thresholded) if group.any())
+    radius = max(float(_quantile(distance[group], _GATE_HOLDS)) for group in groups)
+    return max(radius / GAUSSIAN_RADII[-1], 1.0) ** 2
 
 
 def _quantile(
     values: np.ndarray, level: float | tuple[float, ...], weight: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return the (n + 1) p-th smallest of n values, which covers a share p of new ones."""
+    """Return the (n + 1) p-th smallest of n observations, which covers a share p of new ones."""
     order = np.argsort(values)
     weight = np.ones(len(values)) if weight is None else weight[order]
-    return np.interp(level, weight.cumsum() / (weight.sum() + weight.mean()), values[order])
+    total = weight.sum() + _ROWS_PER_OBSERVATION * weight.mean()
+    return np.interp(level, weight.cumsum() / total, values[order])

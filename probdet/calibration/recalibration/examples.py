@@ -61,11 +61,13 @@ class Sample(Detections):
         row: (R,) each one's row in the predictions.
         inputs: (R, F, 4).
         count: (R,) how many detections each stands for.
+        thresholded: (R,) whether its image's weaker detections were dropped.
     """
 
     row: np.ndarray
     inputs: np.ndarray
     count: np.ndarray
+    thresholded: np.ndarray
 
     @classmethod
     def draw(cls, detections: Detections, outcomes: Outcomes, settings: InputSettings) -> Self:
@@ -87,8 +89,13 @@ class Sample(Detections):
             for block in detections[visible].blocks():
                 rows = visible[block]
                 sized, inputs = settings.read(detections[rows])
-                count = share / chance[rows].clip(min=1e-12)
-                part = cls(**vars(sized), row=rows, inputs=inputs.transpose(2, 0, 1), count=count)
+                part = cls(
+                    **vars(sized),
+                    row=rows,
+                    inputs=inputs.transpose(2, 0, 1),
+                    count=share / chance[rows].clip(min=1e-12),
+                    thresholded=np.full(len(rows), threshold.any()),
+                )
                 parts.append(part[rng.random(len(rows)) < chance[rows]])
         return cls.concatenate(parts)
 
