@@ -42,7 +42,11 @@ def run(args: Namespace) -> None:
     in_distribution = None
     if args.in_distribution:
         in_distribution = evaluate(
-            *args.in_distribution, score_threshold=args.score_threshold, protocol=args.protocol
+            *args.in_distribution,
+            score_threshold=args.score_threshold,
+            protocol=args.protocol,
+            **options.corrections(args),
+            **options.annotation_reading(args),
         )
     report = evaluate(
         options.ground_truth(args, masks="pdq" in metrics),

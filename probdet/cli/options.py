@@ -1,6 +1,7 @@
 """Options for the files that commands read and write, spelled alike everywhere."""
 
 import re
+import shlex
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from probdet import files
 
 if TYPE_CHECKING:
-    from probdet.structures import GroundTruth
+    from probdet.structures import GroundTruth, Predictions
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
 PREDICTIONS_HELP = "detections, as .parquet or as a COCO result list in .json"
@@ -18,6 +19,8 @@ _INPUT_ARGUMENTS = (
     *("predictions", "source", "objects", "views", "image"),
     *("model", "ensemble", "calibration", "certificate", "embedding", "file"),
 )
+
+_ANNOTATION_READING = ("gt_box_format", "crowds", "scored_gt")
 
 # The Python arguments whose flags are spelled otherwise.
 _OTHER_SPELLINGS = {
@@ -100,10 +103,57 @@ def add_ground_truth(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--keep-fitted", action="store_true", help="keep images that the model was fitted on"
     )
+    add_corrections(parser)
     add_open_images(parser)
 
 
+def add_corrections(parser: ArgumentParser) -> None:
+    """Add the options for results that depart from their format."""
+    group = parser.add_argument_group("results written otherwise (a refusal names what to give)")
+    group.add_argument(
+        "--box-format",
+        metavar="FORMAT",
+        help="xywh, xyxy, cxcywh or yxyx; add -relative, -percent or -permille if not in pixels",
+    )
+    group.add_argument("--class-shift", type=int, metavar="N", help="add N to each class id")
+    group.add_argument(
+        "--class-ids",
+        metavar="IDS",
+        help="from-0 or from-1 for positions in the class list, or pairs such as 0=3,1=bolt",
+    )
+    group.add_argument("--score-scale", type=float, metavar="S", help="divide the scores by S")
+    group.add_argument(
+        "--join-by-id", action="store_true", help="join images by id, though their names differ"
+    )
+
+
+def add_image_size(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--image-size",
+        type=int,
+        nargs=2,
+        metavar=("W", "H"),
+        help="of all the images, for relative boxes without --gt or --images",
+    )
+
+
+def add_annotation_reading(parser: ArgumentParser) -> None:
+    """Add the options for annotations that depart from their format."""
+    group = parser.add_argument_group("annotations written otherwise")
+    group.add_argument(
+        "--gt-box-format", metavar="FORMAT", help="such as xyxy, cxcywh or cxcywh-relative"
+    )
+    group.add_argument(
+        "--crowds",
+        choices=("objects", "regions"),
+        help="take crowds as ordinary objects, or accept a class that has only crowd regions",
+    )
+    group.add_argument("--scored-gt", action="store_true", help="accept annotations with scores")
+
+
 def add_open_images(parser: ArgumentParser) -> None:
+    """Add the options that `ground_truth` reads."""
+    add_annotation_reading(parser)
     group = parser.add_argument_group("Open Images files (default: those beside the boxes)")
     group.add_argument("--labels", metavar="CSV", help="verified image-level labels")
     group.add_argument("--class-names", metavar="CSV", help="class descriptions")
@@ -117,12 +167,34 @@ def _renaming(text: str) -> tuple[str, str]:
     return model_name, dataset_name
 
 
-def ground_truth(args: Namespace, masks: bool = False) -> "GroundTruth":
-    """Read the ground truth that the command's arguments name."""
+def ground_truth(args: Namespace, masks: bool = False, path: str | None = None) -> "GroundTruth":
+    """Read the ground truth that the command's arguments name, or that at `path`."""
     from probdet.data import read_ground_truth
 
     companions = {name: getattr(args, name) for name in ("labels", "class_names", "hierarchy")}
-    return read_ground_truth(args.gt, masks, **companions)
+    return read_ground_truth(path or args.gt, masks, **companions, **annotation_reading(args))
+
+
+def annotation_reading(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments that `add_annotation_reading` gives."""
+    return {name: getattr(args, name) for name in _ANNOTATION_READING}
+
+
+def corrections(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments that `add_corrections` gives."""
+    names = ("box_format", "class_shift", "class_ids", "score_scale", "join_by_id")
+    return {name: getattr(args, name) for name in names}
+
+
+def corrected_predictions(args: Namespace, gt: "GroundTruth | None") -> "Predictions":
+    """Read the predictions that the arguments name, for a command that shows them."""
+    from probdet.data import correct_predictions, read_predictions
+    from probdet.structures.corrections import check_score_threshold
+
+    predictions = read_predictions(args.predictions)
+    predictions = correct_predictions(predictions, gt, images=args.images, **corrections(args))
+    check_score_threshold(predictions, args.score_threshold)
+    return predictions
 
 
 def alignment(args: Namespace) -> dict[str, Any]:
@@ -131,6 +203,7 @@ def alignment(args: Namespace) -> dict[str, Any]:
         "images": args.images,
         "class_map": dict(args.class_map),
         "keep_fitted": args.keep_fitted,
+        **corrections(args),
     }
 
 
@@ -162,13 +235,24 @@ def record_flags(parser: ArgumentParser) -> None:
 def with_flags(text: str, arguments: Mapping[str, Any]) -> str:
     """Rewrite the library's words for the command line: `class_map` becomes --class-map.
 
+    A value goes with its name: `box_format="xyxy"` becomes --box-format xyxy.
     Everything that a command prints passes through here; see `guarded_streams`.
 
     Args:
         arguments: `vars(args)`. Names that the command does not have stay as they are.
     """
     flags = arguments.get("flags", {})
-    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), text)
+
+    def as_flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name in flags:
+            return f"{flags[name]} {shlex.quote(value)}" if value else flags[name]
+        if flags and name in _ANNOTATION_READING:
+            setting = f"--{name.replace('_', '-')} {value or ''}".strip()
+            return f"{setting} (to probdet convert, which writes a mended copy)"
+        return match[0]
+
+    return re.sub(r'`(\w+)(?:="?([^`"\s]+)"?)?`', as_flag, text)
 
 
 def check_outputs(args: Namespace, **kinds: str) -> None:

@@ -6,13 +6,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from probdet import file_kinds
 from probdet.data import formats
-from probdet.errors import InputError
+from probdet.data.alignment import correct_predictions, measure_images
+from probdet.errors import InputError, check_choice
 from probdet.files import PathLike, atomic_path, check_outputs
 from probdet.progress import progress
 from probdet.structures import GroundTruth, Predictions
+from probdet.structures.box_formats import check_annotated_boxes, with_box_format
+from probdet.structures.boxes import to_xywh
 from probdet.structures.class_alignment import model_classes, with_classes
+from probdet.structures.image_alignment import lists_images_of
+
+GROUND_TRUTH_OPTIONS = ("gt_box_format", "crowds", "scored_gt")
 
 _VALUES_PER_PART = 1 << 20  # about 5 MB, however long the class vectors and features are
 _NARROW_VALUES = 32  # roughly what a detection's ids, box, score and covariance take
@@ -26,14 +34,25 @@ def existing_path(path: PathLike) -> Path:
 
 
 def read_ground_truth(
-    source: PathLike | GroundTruth, masks: bool = False, **options: Any
+    source: PathLike | GroundTruth,
+    masks: bool = False,
+    *,
+    gt_box_format: str | None = None,
+    crowds: str | None = None,
+    scored_gt: bool = False,
+    **options: Any,
 ) -> GroundTruth:
     """Read and check annotations.
 
     Args:
         source: COCO (.json), Open Images (.csv, or their folder) or VOC (a folder, .txt or .xml).
-            Ground truth that is already in memory is returned as it is.
+            Ground truth that is already in memory changes only as the options say.
         masks: whether to keep COCO's segmentations too.
+        gt_box_format: what each box's four numbers are, if not what the file's format prescribes;
+            see `box_format` in `correct_predictions`.
+        crowds: "objects" to take all crowd regions as ordinary objects, or "regions" to accept a
+            class that has nothing else.
+        scored_gt: whether to accept annotations that have scores, such as a model's own labels.
         options: options of the format; other formats ignore them. Open Images takes the files
             `labels`, `class_names` and `hierarchy`, where they are not beside the boxes.
 
@@ -45,9 +64,43 @@ def read_ground_truth(
         >>> len(gt.images), len(gt.classes)  # doctest: +SKIP
         (5000, 80)
     """
+    check_choice("`crowds` value", crowds or "regions", ("objects", "regions"))
     if isinstance(source, GroundTruth):
-        return source
-    return formats.read(existing_path(source), file_kinds.GROUND_TRUTH, {"masks": masks, **options})
+        gt = source
+    else:
+        options |= {"masks": masks, "crowds": crowds, "scored_gt": scored_gt}
+        gt = formats.read(existing_path(source), file_kinds.GROUND_TRUTH, options)
+        if gt_box_format is None:
+            check_annotated_boxes(gt)
+    if gt_box_format is not None:
+        gt = with_box_format(gt, gt_box_format)
+    if crowds == "objects" and gt.crowd.any():
+        note = f"Took {gt.crowd.sum()} crowd regions as ordinary objects."
+        gt = gt.replace(crowd=np.zeros_like(gt.crowd), notes=(*gt.notes, note))
+    return gt if isinstance(source, GroundTruth) else _with_possible_areas(gt)
+
+
+def read_unchecked(path: PathLike) -> GroundTruth:
+    """Read annotations only for the images that they list, whatever their objects look like."""
+    options = {"crowds": "regions", "scored_gt": True}
+    return formats.read(existing_path(path), file_kinds.GROUND_TRUTH, options)
+
+
+def _with_possible_areas(gt: GroundTruth) -> GroundTruth:
+    """Replace areas that no object in its box can have, since they decide the size ranges."""
+    if gt.relative:
+        return gt
+    width, height = (gt.box[:, 2:] - gt.box[:, :2]).T
+    too_large = gt.area > 2 * (width + 1) * (height + 1)
+    is_placeholder = (gt.area <= 1) & (width * height > 100)
+    if not (impossible := too_large | is_placeholder).any():
+        return gt
+    note = (
+        f"{impossible.sum()} annotations have an area that is impossible for their box, so the "
+        "box's area is used."
+    )
+    width, height = to_xywh(gt.box)[:, 2:].T
+    return gt.replace(area=np.where(impossible, width * height, gt.area), notes=(*gt.notes, note))
 
 
 def read_predictions(source: PathLike | Predictions, **options: Any) -> Predictions:
@@ -101,27 +154,82 @@ def _in_parts(predictions: Predictions) -> Iterator[Predictions]:
 
 
 def convert(
-    source: PathLike | Predictions, out: PathLike, gt: PathLike | GroundTruth | None = None
-) -> Predictions:
-    """Write predictions in another format.
+    source: PathLike | Predictions | GroundTruth,
+    out: PathLike,
+    gt: PathLike | GroundTruth | None = None,
+    images: PathLike | None = None,
+    **corrections: Any,
+) -> Predictions | GroundTruth:
+    """Write predictions in another format, or any ground truth as COCO JSON.
 
     Args:
-        source: the predictions, or their file.
+        source: the predictions or the annotations, or their file.
         out: the new file, whose extension gives the format.
         gt: annotations that name the classes, for predictions that do not.
+        images: the image folder, for sizes that no file gives.
+        corrections: for predictions, `box_format` and the others of `correct_predictions`.
 
     Returns:
-        The predictions as they were written.
+        The predictions or annotations as they were written.
 
     Example:
         >>> convert("results.json", "results.parquet", gt="val.json")  # doctest: +SKIP
+        >>> convert("VOC2007/ImageSets/Main/test.txt", "test.json")  # doctest: +SKIP
     """
-    prediction_format(out)
     inputs = [given for given in (source, gt) if isinstance(given, str | os.PathLike)]
+    inputs += [given.source for given in (source, gt) if isinstance(given, GroundTruth)]
+    if isinstance(source, GroundTruth) or (
+        not isinstance(source, Predictions) and holds_ground_truth(source)
+    ):
+        if given := [name for name, value in {"gt": gt, **corrections}.items() if value]:
+            raise InputError(f"`{given[0]}` is for converting detections, not ground truth.")
+        return _convert_ground_truth(read_ground_truth(source, masks=True), out, images, inputs)
+    prediction_format(out)
     check_outputs([(out, file_kinds.PREDICTIONS)], inputs)
+    truth = None if gt is None else read_ground_truth(gt)
     predictions = read_predictions(source)
-    if gt is not None and predictions.metadata.classes is None:
-        gt = read_ground_truth(gt)
-        predictions = with_classes(predictions, model_classes(gt, predictions), gt.source)
+    # Annotations of other images can still name the classes, but say nothing of the boxes.
+    same_images = truth is not None and lists_images_of(truth.images, predictions)
+    predictions = correct_predictions(
+        predictions,
+        truth if same_images else None,
+        images=images,
+        classes=None if truth is None else truth.classes,
+        **corrections,
+    )
+    if truth is not None and predictions.metadata.classes is None:
+        predictions = with_classes(predictions, model_classes(truth, predictions), truth.source)
     write_predictions(predictions, out)
     return predictions
+
+
+def holds_ground_truth(source: PathLike) -> bool:
+    """Tell by its contents whether a file or folder holds annotations, and not detections."""
+    from probdet.data.formats.coco_results import wraps_detections
+
+    path = existing_path(source)
+    if formats.recognised_format(path, file_kinds.GROUND_TRUTH) is None:
+        return False
+    return not formats.holds_predictions(path) and (path.is_dir() or not wraps_detections(path))
+
+
+def _convert_ground_truth(
+    gt: GroundTruth, out: PathLike, folder: PathLike | None, inputs: list[Any]
+) -> GroundTruth:
+    from probdet.data.formats import coco
+
+    if Path(out).suffix.lower() != ".json":
+        raise InputError(
+            f"{gt.source} is ground truth, which is written as COCO: end {out} in .json."
+        )
+    check_outputs([(out, file_kinds.GROUND_TRUTH)], [*inputs, *gt.files])
+    if Path(out).is_file() and Path(out).stat().st_size and not coco.was_converted(Path(out)):
+        raise InputError(f"{out} holds other annotations; choose another name for the output.")
+    if gt.relative or (folder and not gt.images.width.all()):
+        images = measure_images(gt.images, np.ones(len(gt.images), bool), gt.source, folder)
+        gt = gt.with_sizes(images.width, images.height)
+    if gt.verified is not None or gt.parents:
+        note = "COCO JSON cannot hold verified labels or a hierarchy, so evaluate on the original."
+        gt = gt.replace(notes=(*gt.notes, note))
+    coco.write_converted(gt, out)
+    return gt

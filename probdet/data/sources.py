@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from probdet.data.alignment import correct_predictions
 from probdet.data.formats import names_annotations
 from probdet.data.images import image_folder, list_images, with_measured_sizes
-from probdet.data.io import existing_path, read_ground_truth
+from probdet.data.io import existing_path, read_unchecked
 from probdet.errors import InputError
 from probdet.files import PathLike
 from probdet.structures import GroundTruth, Images, Predictions
@@ -61,7 +62,7 @@ def find_source(
     paths = [existing_path(path) for path in given]
     first = paths[0]
     if len(paths) == 1 and (names_annotations(first) or (folder and first.is_dir())):
-        return ImageSource.of(read_ground_truth(first), folder)
+        return ImageSource.of(read_unchecked(first), folder)
 
     paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  # keeps links' names
     files = [file for path in paths for file in (list_images(path) if path.is_dir() else [path])]
@@ -88,9 +89,12 @@ def locate_predictions(
     """
     if gt is not None:
         source = ImageSource.of(gt, folder)
+        needs_sizes = gt.relative or predictions.metadata.relative
+        predictions = correct_predictions(predictions, gt, images=folder if needs_sizes else None)
         predictions = with_classes(predictions, model_classes(gt, predictions), gt.source)
     elif (images := predictions.metadata.images) is not None:
         source = ImageSource(images, image_folder(images, predictions.source, folder))
+        predictions = correct_predictions(predictions, images=folder)
     else:
         raise InputError(f"{predictions.source} does not name its image files; give `gt`.")
     owner = "its own list" if gt is None else gt.source

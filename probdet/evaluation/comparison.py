@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probdet.data import align, read_ground_truth, read_predictions
+from probdet.data.io import GROUND_TRUTH_OPTIONS
 from probdet.errors import InputError
 from probdet.evaluation.bootstrap import resampling
 from probdet.evaluation.bootstrap.statistics import ResampledReport
@@ -19,6 +20,7 @@ from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
 from probdet.files import PathLike
 from probdet.progress import progress
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
+from probdet.structures.corrections import CORRECTIONS
 from probdet.structures.fitted_images import fitted_images
 from probdet.structures.overlaps import first_of_each
 
@@ -150,7 +152,8 @@ def compare(
         predictions: two or more sets, with names if given as a mapping.
         resamples, confidence, seed: of the bootstrap over images.
         images, class_map, keep_fitted, options: as for `evaluate`. Images that any of the models
-            was fitted on are left out for all.
+            was fitted on are left out for all. A correction such as `box_format` is not made to a
+            set that is clearly right without it.
 
     Returns:
         Each figure with its interval, and its paired difference from the first set's.
@@ -165,10 +168,18 @@ def compare(
             "Give two or more predictions, 20 or more `resamples` and a `confidence` below 1."
         )
     named = predictions if isinstance(predictions, Mapping) else _named(predictions)
-    gt = read_ground_truth(gt)
+    reading = {name: options.pop(name) for name in GROUND_TRUTH_OPTIONS if name in options}
+    corrections = {name: options.pop(name) for name in CORRECTIONS if name in options}
+    gt = read_ground_truth(gt, **reading)
     sets = {name: read_predictions(source) for name, source in named.items()}
     check_has_images(gt)
-    aligned = {name: align(gt, sets[name], images, class_map, keep_fitted=True) for name in sets}
+    aligned = {
+        name: align(
+            gt, sets[name], images, class_map, keep_fitted=True, where_needed=True, **corrections
+        )
+        for name in sets
+    }
+    sets = {name: aligned[name].predictions for name in sets}
     if not keep_fitted:
         aligned = _without_any_fitted(aligned, sets)
     reports = {name: evaluate_aligned(aligned[name], sets[name], **options) for name in sets}

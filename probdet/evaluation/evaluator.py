@@ -17,6 +17,7 @@ from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Details, Report, to_builtins
 from probdet.files import PathLike
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
+from probdet.structures.corrections import check_score_threshold
 
 
 def evaluate(
@@ -30,6 +31,14 @@ def evaluate(
     images: PathLike | None = None,
     class_map: Mapping[str, str] | None = None,
     keep_fitted: bool = False,
+    box_format: str | None = None,
+    class_shift: int | None = None,
+    class_ids: str | Mapping[int, int | str] | None = None,
+    score_scale: float | None = None,
+    join_by_id: bool = False,
+    gt_box_format: str | None = None,
+    crowds: str | None = None,
+    scored_gt: bool = False,
 ) -> Report:
     """Score any detector's predictions: AP, proper scores, coverage and calibration errors.
 
@@ -46,6 +55,9 @@ def evaluate(
         images: the image folder, for sizes that neither file has.
         class_map: the ground truth's name for each class that the model names otherwise.
         keep_fitted: whether to score images that the model records having been fitted on.
+        box_format, class_shift, class_ids, score_scale, join_by_id: how to read results that depart
+            from their format; see `probdet.data.correct_predictions`. A refusal names the one to give.
+        gt_box_format, crowds, scored_gt: the same for annotations; see `read_ground_truth`.
 
     Returns:
         The report. Printing it shows its tables.
@@ -54,12 +66,27 @@ def evaluate(
         >>> report = probdet.evaluate("test.json", "test.parquet")  # doctest: +SKIP
         >>> report.ap["AP"], report.matched["coverage_90"]  # doctest: +SKIP
     """
-    gt = read_ground_truth(gt, masks="pdq" in optional_metrics.canonical_names(metrics))
+    masks = "pdq" in optional_metrics.canonical_names(metrics)
+    gt = read_ground_truth(
+        gt, masks, gt_box_format=gt_box_format, crowds=crowds, scored_gt=scored_gt
+    )
     predictions = read_predictions(predictions)
     check_has_images(gt)
-    return evaluate_aligned(
-        align(gt, predictions, images, class_map, keep_fitted),
+    detections = align(
+        gt,
         predictions,
+        images,
+        class_map,
+        keep_fitted,
+        box_format=box_format,
+        class_shift=class_shift,
+        class_ids=class_ids,
+        score_scale=score_scale,
+        join_by_id=join_by_id,
+    )
+    return evaluate_aligned(
+        detections,
+        detections.predictions,
         score_threshold=score_threshold,
         protocol=protocol,
         metrics=metrics,
@@ -86,6 +113,7 @@ def evaluate_aligned(
     check_choice("protocol", protocol, PROTOCOLS)
     if score_threshold is not None and not np.isfinite(score_threshold):
         raise InputError(f"The score threshold must be a number, not {score_threshold}.")
+    check_score_threshold(detections.predictions, score_threshold)
     rules = PROTOCOLS[protocol]
     limit = rules.detection_limit(detections)
     coco = CocoEvaluation(detections, limit)

@@ -9,9 +9,16 @@ from probdet.distributions import BoxDistribution
 from probdet.errors import InputError
 from probdet.structures.class_alignment import align_classes
 from probdet.structures.columns import Columns
+from probdet.structures.corrections import Corrections, correct_against, describe_corrections
 from probdet.structures.fitted_images import fitted_images, training_images
 from probdet.structures.ground_truth import GroundTruth, Images
-from probdet.structures.image_alignment import count_unpredicted, image_index, with_recorded_sizes
+from probdet.structures.image_alignment import (
+    count_unpredicted,
+    image_index,
+    with_recorded_sizes,
+    with_stems_as_names,
+    without_file_names,
+)
 from probdet.structures.predictions import Predictions
 
 # Fills in the unknown sizes of the images where a mask is true.
@@ -28,7 +35,8 @@ class AlignedDetections(Columns):
         score, mean: as in `Predictions`.
         probs: in the order of `gt.classes`, then background under a softmax.
         gt: the ground truth to score against, with its boxes in pixels.
-        predictions: all that were given, with their activation named if they have class vectors.
+        predictions: all that were given, after any corrections, with their activation named if
+            they have class vectors.
         notes: what was left out or assumed, for the user.
     """
 
@@ -75,6 +83,8 @@ def join(
     class_map: Mapping[str, str] | None = None,
     keep_fitted: bool = False,
     measure: MeasureImages | None = None,
+    corrections: Corrections | None = None,
+    where_needed: bool = False,
 ) -> AlignedDetections:
     """Join the two tables, or say why they do not belong together.
 
@@ -87,13 +97,12 @@ def join(
         keep_fitted: whether to keep the images that the model records having been fitted on.
         measure: asked for the sizes of images with detections, where neither table has them.
             Relative boxes need it.
+        corrections, where_needed: as for `correct_against`.
 
     Returns:
         The detections that can be scored, at most N, with notes on those that were left out.
     """
-    # Open Images' files omit the images that have nothing verified.
-    image = image_index(gt.images, predictions, gt.source, lenient=not gt.rules.lists_every_image)
-    gt = _with_sizes(gt, predictions, image, measure)
+    gt, predictions, image = place(gt, predictions, measure, corrections, where_needed)
     gt, label, probs, activation, notes = align_classes(gt, predictions, class_map or {})
     if activation is not None:
         predictions = predictions.with_metadata(activation=activation)
@@ -106,7 +115,7 @@ def join(
         probs=probs,
         gt=gt,
         predictions=predictions,
-        notes=(*gt.notes, *notes),
+        notes=(*gt.notes, *describe_corrections(predictions), *notes),
     )
     if (image < 0).any():
         aligned = aligned.noting(f"Left out {(image < 0).sum()} detections on unannotated images.")
@@ -115,6 +124,8 @@ def join(
         aligned = aligned[usable]
     if unpredicted := count_unpredicted(gt.images, predictions):
         aligned = aligned.noting(f"The model never saw {unpredicted} of the annotated images.")
+    if predictions.metadata.images is None and len(predictions):
+        aligned = _noting_undetected(aligned, image)
     if not keep_fitted:
         aligned = _without_fitted(aligned, predictions)
     if trained := training_images(aligned.gt.images, predictions).sum():
@@ -123,6 +134,46 @@ def join(
             "figures flatter it."
         )
     return aligned
+
+
+def place(
+    gt: GroundTruth,
+    predictions: Predictions,
+    measure: MeasureImages | None = None,
+    corrections: Corrections | None = None,
+    where_needed: bool = False,
+) -> tuple[GroundTruth, Predictions, np.ndarray]:
+    """Find each detection's image, and correct its box, id and score; see `join` for the arguments.
+
+    Returns:
+        The ground truth with its images' sizes, all N corrected detections, and their (N,) rows
+        of `gt.images`, with -1 for an image that the annotations rightly omit.
+    """
+    corrections = corrections or Corrections()
+    if corrections.join_by_id:
+        predictions = without_file_names(predictions)
+    # Open Images' files omit the images that have nothing verified.
+    image = image_index(gt.images, predictions, gt.source, lenient=not gt.rules.lists_every_image)
+    if not corrections.join_by_id:
+        named = with_stems_as_names(gt, predictions, image)
+        if named is not predictions:
+            predictions, image = named, image_index(gt.images, named, gt.source)
+            note = "The results' image ids match as the stems of file names, and were read so."
+            gt = gt.replace(notes=(*gt.notes, note))
+    gt = _with_sizes(gt, predictions, image, measure)
+    return gt, correct_against(gt, predictions, image, corrections, where_needed), image
+
+
+def _noting_undetected(aligned: AlignedDetections, image: np.ndarray) -> AlignedDetections:
+    """Say so if plain results skip many images, which the model may never have been run on."""
+    gt = aligned.gt
+    is_undetected = np.bincount(image[image >= 0], minlength=len(gt.images)) == 0
+    if not is_undetected[gt.image].any() or is_undetected.mean() < 0.05:
+        return aligned
+    return aligned.noting(
+        f"{is_undetected.sum()} of {len(gt.images)} images have no detection, and their objects "
+        "count as missed. If the model was not run on them, leave them out of the ground truth."
+    )
 
 
 def _with_sizes(

@@ -7,7 +7,7 @@ import numpy as np
 
 from probdet.errors import InputError, first_few
 from probdet.structures.coco_classes import COCO_CLASSES, in_coco_classes, plain_name
-from probdet.structures.columns import positions
+from probdet.structures.columns import as_whole_numbers, id_array, positions
 from probdet.structures.ground_truth import Classes, GroundTruth
 from probdet.structures.predictions import Activation, Predictions
 from probdet.structures.validation import refuse_rows, unknown_ids
@@ -54,7 +54,9 @@ def align_classes(
     if classes.names == gt.classes.names and not class_map:
         return ClassAlignment(gt, label, probs, activation, tuple(notes))
 
-    target = _by_name(classes, gt, class_map, predictions.source)
+    only_named = predictions.metadata.classes is None and classes.ids == classes.names
+    detected = np.unique(label) if only_named else None
+    target = _by_name(classes, gt, class_map, predictions.source, detected)
     if dropped := np.count_nonzero(target[label] < 0):
         names = first_few(classes.names[i] for i in np.unique(label[target[label] < 0]))
         notes.append(f"Left out {dropped} detections of classes that are not annotated: {names}.")
@@ -101,9 +103,22 @@ def model_classes(gt: GroundTruth, predictions: Predictions) -> Classes:
     ids = predictions.category_id
     if gt.rules.maps_to_coco and ids.dtype != object and len(ids):
         return COCO_CLASSES  # Open Images has no numeric ids of its own
-    if ids.dtype == object and set(ids) <= set(gt.classes.names) - set(gt.classes.ids):
-        return Classes(gt.classes.names, gt.classes.names)
-    return gt.classes
+    if ids.dtype != object:
+        return gt.classes
+    written = id_array(sorted(set(ids.tolist())))
+    if (positions(written, gt.classes.id_column) >= 0).all():
+        return gt.classes
+    # The ids are names. Those that the results never use are spelled as in the ground truth.
+    names = tuple(dict.fromkeys(gt.classes.names))
+    if others := sorted(set(written) - set(names)):
+        if as_whole_numbers(written) is not None:
+            return gt.classes
+        respelled = {plain_name(name): name for name in others}
+        names = tuple(
+            name if name in written else respelled.get(plain_name(name), name) for name in names
+        )
+        names = tuple(dict.fromkeys([*names, *others]))
+    return Classes(names, names)
 
 
 def class_index(predictions: Predictions, classes: Classes, owner: str) -> np.ndarray:
@@ -136,13 +151,34 @@ def _check_class_vectors(predictions: Predictions, classes: Classes) -> None:
         refuse_rows(abs(total - 1) > 0.05, where, problem)
 
 
+def _labels_by_name(gt: GroundTruth, source: str) -> dict[str, int]:
+    """Index the classes by `plain_name`. A class with objects outranks an unused namesake."""
+    is_used = np.bincount(gt.label, minlength=len(gt.classes)) > 0
+    index: dict[str, int] = {}
+    for label, name in enumerate(map(plain_name, gt.classes.names)):
+        if name not in index or not is_used[index[name]]:
+            index[name] = label
+        elif is_used[label]:
+            raise InputError(
+                f"{gt.source} repeats a class name, {name!r}, so {source} cannot be joined by "
+                f"name. Rename or merge the categories {gt.classes.ids[index[name]]} and "
+                f"{gt.classes.ids[label]}."
+            )
+    return index
+
+
 def _by_name(
-    classes: Classes, gt: GroundTruth, class_map: Mapping[str, str], source: str
+    classes: Classes,
+    gt: GroundTruth,
+    class_map: Mapping[str, str],
+    source: str,
+    detected: np.ndarray | None,
 ) -> np.ndarray:
-    """Return the index in `gt.classes` of each of the model's classes, or -1."""
-    index = {plain_name(name): label for label, name in enumerate(gt.classes.names)}
-    if len(index) < len(gt.classes):
-        raise InputError(f"{gt.source} repeats a class name, so {source} cannot be joined by name.")
+    """Return the index in `gt.classes` of each of the model's classes, or -1.
+
+    `detected` holds the labels that occur, for results that do not list their model's classes.
+    """
+    index = _labels_by_name(gt, source)
     for model_name, gt_name in class_map.items():
         if model_name not in classes.names or (gt_name and plain_name(gt_name) not in index):
             raise InputError(f"`class_map` {model_name}={gt_name}: there is no such class.")
@@ -151,7 +187,8 @@ def _by_name(
 
     unjoined = [classes.names[label] for label in np.flatnonzero(target < 0)]
     only_predicted = [name for name in unjoined if name not in class_map]
-    only_annotated = [gt.classes.names[label] for label in np.setdiff1d(gt.label, target)]
+    joined = target if detected is None else target[detected]
+    only_annotated = [gt.classes.names[label] for label in np.setdiff1d(gt.label, joined)]
     if only_predicted and (only_annotated or (target < 0).all()):  # perhaps one class, two names
         raise InputError(
             f"{source} has the classes {first_few(only_predicted)}, which {gt.source} lacks; that "

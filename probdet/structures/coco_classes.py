@@ -4,6 +4,7 @@ The correspondence lets a model that was trained on COCO be scored on Open Image
 of those images show nothing that such a model knows.
 """
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,7 +73,9 @@ _RELATED_TO_COCO = {
 
 def plain_name(name: str) -> str:
     """Return a class name in lower case with single spaces, the form in which names compare."""
-    return " ".join(name.replace("_", " ").casefold().split())
+    letters = unicodedata.normalize("NFKC", name)
+    visible = "".join(letter for letter in letters if unicodedata.category(letter) != "Cf")
+    return " ".join(visible.replace("_", " ").casefold().split())
 
 
 def _counterparts(gt: GroundTruth, classes: Classes) -> dict[int, int]:

@@ -89,10 +89,45 @@ def id_array(ids: Sequence[Any], where: str = "ids") -> np.ndarray:
     raise InputError(f"{where} must be all whole numbers or all strings, but include {examples}.")
 
 
+def mixed_id_array(ids: Sequence[Any], where: str) -> np.ndarray:
+    """Return ids as `id_array` does, but make strings of all if numbers and strings are mixed."""
+    try:
+        return id_array(ids, where)
+    except InputError:
+        if not set(map(type, ids)) <= {int, str}:
+            raise
+        return np.array([str(key) for key in ids], dtype=object)
+
+
+def whole_number(value: Id) -> int | None:
+    """Return the number that an id such as 17, "17" or "0017" stands for, or None."""
+    if not isinstance(value, str):
+        return value
+    return int(value) if len(value) <= 18 and value.removeprefix("-").isdecimal() else None
+
+
+def as_whole_numbers(ids: np.ndarray) -> np.ndarray | None:
+    """Return (N,) ids as int64, or None unless each is a `whole_number`."""
+    if ids.dtype != object:
+        return ids if ids.dtype.kind in "iu" else None
+    number_of = {key: whole_number(key) for key in set(ids.tolist())}
+    if None in number_of.values():
+        return None
+    return np.array([number_of[key] for key in ids.tolist()], np.int64)
+
+
 def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Return the (N,) index in `keys` of each of N values, or -1 where it is absent."""
+    """Return the (N,) index in `keys` of each of N values, or -1 where it is absent.
+
+    Where one side has numbers and the other only strings of digits, they compare as numbers.
+    """
     if not len(keys):
         return np.full(len(values), -1)
+    if (values.dtype == object) != (keys.dtype == object):
+        numbers, key_numbers = as_whole_numbers(values), as_whole_numbers(keys)
+        if numbers is not None and key_numbers is not None:
+            if len(np.unique(key_numbers)) == len(keys):
+                values, keys = numbers, key_numbers
     if values.dtype == object or keys.dtype == object:
         lookup = {key: index for index, key in enumerate(keys.tolist())}
         return np.array([lookup.get(value, -1) for value in values.tolist()], dtype=np.int64)

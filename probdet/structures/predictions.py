@@ -112,6 +112,8 @@ class Predictions(Columns):
         extras: further columns. Those named `..._covar` are covariances over the corners.
         metadata: what holds for all of the detections.
         source: the file's name, for messages.
+        read_as: what each box's four numbers were taken for, "xywh" in a COCO result list and
+            "xyxy" in arrays. With it, `box_format` can read the same numbers otherwise.
 
     Example:
         >>> ids, boxes = np.array([1, 1]), np.array([[0.0, 0, 10, 10], [5, 5, 30, 40]])
@@ -129,6 +131,7 @@ class Predictions(Columns):
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     metadata: Metadata = field(default_factory=Metadata)
     source: str = "the predictions"
+    read_as: str = "xyxy"
 
     @property
     def sigma(self) -> np.ndarray | None:

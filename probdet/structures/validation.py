@@ -83,10 +83,16 @@ def unknown_ids(
 ) -> InputError:
     """Return the error for "image" or "category" ids that the file `owner` does not have."""
     ids = list(dict.fromkeys(unknown.tolist()))
-    if (unknown.dtype == object) != (known.dtype == object):
-        cause = "The ids are numbers on one side and strings on the other; write them alike."
-    elif kind == "category":
-        cause = "The file may hold class indices instead of category ids, or be of another dataset."
+    if kind == "category":
+        cause = (
+            "The file may hold class indices instead of category ids, or be of another dataset. "
+            "Say what they stand for with `class_shift` or `class_ids`."
+        )
+    elif (unknown.dtype == object) != (known.dtype == object):
+        cause = (
+            "The ids are numbers on one side and strings on the other, and no file name fits. The "
+            "predictions may be of another split or dataset."
+        )
     else:
         cause = "The predictions may be of another split or dataset."
     return InputError(

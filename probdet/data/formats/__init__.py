@@ -49,8 +49,8 @@ class Format:
         return import_module(self.module_name, __name__)
 
 
-_COCO = Format(".coco", [GROUND_TRUTH], [".json"], options=("masks",))
 _BOTH = [GROUND_TRUTH, PREDICTIONS]
+_COCO = Format(".coco", [GROUND_TRUTH], [".json"], options=("masks", "crowds", "scored_gt"))
 _OPEN_IMAGES_FILES = ("labels", "class_names", "hierarchy")
 
 # The first format that recognises a path reads it, so a special case stands above the general one.

@@ -1,6 +1,8 @@
 """Ground truth in COCO's annotation format."""
 
+import re
 from collections import Counter
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,7 +16,8 @@ from probdet.file_kinds import GROUND_TRUTH
 from probdet.files import PathLike, atomic_path, first_text
 from probdet.structures import Classes, GroundTruth, Images
 from probdet.structures.boxes import from_xywh, to_xywh
-from probdet.structures.columns import Id, id_array, positions
+from probdet.structures.coco_classes import plain_name
+from probdet.structures.columns import Id, id_array, mixed_id_array, positions
 from probdet.structures.validation import check_boxes, refuse_rows
 
 
@@ -43,6 +46,10 @@ class _Image(msgspec.Struct, gc=False):
 _SEQUENCE_KEYS = _Image.__struct_fields__[_Image.__struct_fields__.index("video_id") :]
 _NO_SEQUENCE = (None, "", -1)
 
+# Names of classes that exist only to mark regions, as `plain_name` gives them without spaces.
+_REGION_NAMES = re.compile("ignor|crowd|dontcare|don'tcare|void|group|other")
+_CONVERTED = "Converted by probdet"
+
 
 class _Category(msgspec.Struct, gc=False):
     id: Id
@@ -52,9 +59,12 @@ class _Category(msgspec.Struct, gc=False):
 class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: tuple[float, float, float, float]
+    bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | int | None = None
+    ignore: bool | int | None = None
+    score: Any = None
+    confidence: Any = None
 
 
 class _MaskAnnotation(_Annotation):
@@ -75,44 +85,184 @@ def recognise(path: Path) -> str | None:
     return GROUND_TRUTH if first_text(path).startswith("{") else None
 
 
-def read_ground_truth(path: Path, masks: bool = False) -> GroundTruth:
-    """Read an annotation file, and with `masks` its segmentations too."""
-    kind: Any = _File[_MaskAnnotation] if masks else _File[_Annotation]
-    file = read_json(path, kind, "a COCO annotation file")
+def read_ground_truth(
+    path: Path, masks: bool = False, crowds: str | None = None, scored_gt: bool = False
+) -> GroundTruth:
+    """Read an annotation file; see `probdet.read_ground_truth` for the options."""
+    file = _read_file(path, masks)
     images, classes = _images(file.images, path), _classes(file.categories, path)
     annotations = file.annotations
-    xywh = np.array([annotation.bbox for annotation in annotations]).reshape(-1, 4)
-    box, area = (
-        from_xywh(xywh),
-        np.array([annotation.area for annotation in annotations], dtype=float),
-    )
-    check_boxes(box, f"{path}, annotation")
-    return GroundTruth(
-        image=_look_up(
-            [annotation.image_id for annotation in annotations], images.id, "image_id", path
-        ),
-        label=_look_up(
-            [annotation.category_id for annotation in annotations],
-            classes.id_column,
-            "category_id",
-            path,
-        ),
+    if not scored_gt:
+        _refuse_scores(annotations, path)
+    box, notes = _boxes(annotations, path)
+    xywh = to_xywh(box)
+    area = np.array([annotation.area for annotation in annotations], dtype=float)
+    image_ids = [annotation.image_id for annotation in annotations]
+    category_ids = [annotation.category_id for annotation in annotations]
+    gt = GroundTruth(
+        image=_look_up(image_ids, images.id, "image_id", path),
+        label=_look_up(category_ids, classes.id_column, "category_id", path),
         box=box,
         area=np.where(np.isnan(area), xywh[:, 2] * xywh[:, 3], area),
         crowd=np.array([bool(annotation.iscrowd) for annotation in annotations], dtype=bool),
-        mask=np.fromiter((annotation.segmentation for annotation in annotations), object)
-        if masks
-        else None,
+        mask=_segmentations(annotations, path) if masks else None,
         images=images,
         classes=classes,
         source=str(path),
     )
+    ignored = np.array([bool(annotation.ignore) for annotation in annotations], dtype=bool)
+    if crowds is None:
+        notes += _check_crowds(gt, ignored, annotations, path)
+    if count := np.count_nonzero(ignored & ~gt.crowd):
+        notes.append(f"{count} annotations are marked ignore, and act as crowd regions.")
+    return gt.replace(crowd=gt.crowd | ignored, notes=tuple(notes))
+
+
+def _read_file(path: Path, masks: bool) -> _File:
+    kind: Any = _File[_MaskAnnotation] if masks else _File[_Annotation]
+    return read_json(path, kind, "a COCO annotation file")
+
+
+def _segmentations(annotations: list[Any], path: Path) -> np.ndarray:
+    """Return the (M,) segmentations. They are slow to parse, so the first reading may lack them."""
+    if annotations and not isinstance(annotations[0], _MaskAnnotation):
+        annotations = _read_file(path, masks=True).annotations
+    return np.fromiter((annotation.segmentation for annotation in annotations), object)
+
+
+def _refuse_scores(annotations: list[_Annotation], path: Path) -> None:
+    """Refuse a model's output. Labelling tools that write a score give 0, 1 or 100 to all."""
+    scores = (each.confidence if each.score is None else each.score for each in annotations)
+    count = sum(isinstance(score, int | float) and score not in (0, 1, 100) for score in scores)
+    if 2 * count > len(annotations):
+        raise InputError(
+            f"{path} has scores, so it holds detections, not ground truth. The files may be in the "
+            "wrong order: the ground truth comes first. To take them as ground truth, give "
+            "`scored_gt`."
+        )
+
+
+def _boxes(annotations: list[_Annotation], path: Path) -> tuple[np.ndarray, list[str]]:
+    """Return the (M, 4) corners, and notes on those that were derived or mended."""
+    written: list[Any] = [annotation.bbox for annotation in annotations]
+    where, notes = f"{path}, annotation", []
+    if boxless := [row for row, box in enumerate(written) if not box or box == (0, 0, 0, 0)]:
+        segmentations, derived = _segmentations(annotations, path), 0
+        for row in boxless:
+            if (bounds := _bounds(segmentations[row])) is not None:
+                written[row], derived = bounds, derived + 1
+            elif not written[row]:
+                raise InputError(f"{where} {row}: it has no bbox, and no segmentation to bound.")
+        if derived:
+            notes.append(f"{derived} annotations have no bbox; their segmentations' bounds serve.")
+    lengths = np.fromiter(map(len, written), int, len(written))
+    refuse_rows(lengths != 4, where, "bbox must hold 4 numbers: [x, y, width, height].")
+    box = from_xywh(np.array(written).reshape(-1, 4))
+    if flipped := np.count_nonzero((box[:, 2:] < box[:, :2]).any(1)):
+        box = np.sort(box.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+        notes.append(f"Flipped {flipped} annotated boxes whose width or height was negative.")
+    check_boxes(box, where)
+    return box, notes
+
+
+def _bounds(segmentation: Any) -> list[float] | None:
+    """Return (x, y, w, h) around polygons or a run-length mask, or None for anything else."""
+    try:
+        if isinstance(segmentation, dict):
+            return _mask_bounds(segmentation["counts"], int(segmentation["size"][0]))
+        points = np.concatenate([np.ravel(part) for part in segmentation]).astype(float)
+        low, high = points.reshape(-1, 2).min(0), points.reshape(-1, 2).max(0)
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+        return None
+    return [*low, *(high - low)]
+
+
+def _mask_bounds(counts: str | list[int], height: int) -> list[float] | None:
+    """Return (x, y, w, h) of a mask whose runs, background first, go down each column in turn."""
+    runs = np.array(_decompressed(counts) if isinstance(counts, str) else counts, np.int64)
+    if height <= 0:
+        return None
+    length, end = runs[1::2], np.cumsum(runs)[1::2]
+    left, top = np.divmod((end - length)[length > 0], height)
+    right, bottom = np.divmod(end[length > 0] - 1, height)
+    y1, y2 = (0, height) if (left != right).any() else (top.min(), bottom.max() + 1)
+    return [left.min(), y1, right.max() + 1 - left.min(), y2 - y1]
+
+
+def _decompressed(counts: str) -> list[int]:
+    """Return the run lengths of COCO's string form: five bits a character, as differences."""
+    runs: list[int] = []
+    value = bits = 0
+    for character in counts:
+        code = ord(character) - 48
+        value, bits = value | (code & 0x1F) << bits, bits + 5
+        if bits > 60:
+            raise ValueError("a run is too long")
+        if not code & 0x20:  # the number's last character, which holds its sign
+            value -= 1 << bits if code & 0x10 else 0
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = bits = 0
+    return runs
+
+
+def _crowd_only_labels(gt: GroundTruth) -> np.ndarray:
+    if not gt.crowd.any():
+        return np.zeros(0, int)
+    return np.setdiff1d(gt.label[gt.crowd], gt.label[~gt.crowd])
+
+
+def _check_crowds(
+    gt: GroundTruth, ignored: np.ndarray, annotations: list[_Annotation], path: Path
+) -> list[str]:
+    """Refuse classes that have only crowd regions, or return notes on doubtful ones.
+
+    CVAT exports every painted mask with iscrowd 1, which would drop it from scores and training.
+    """
+    names = np.array(gt.classes.names, object)
+    labels = [
+        label
+        for label in _crowd_only_labels(gt[~ignored])
+        if not _REGION_NAMES.search(plain_name(names[label]).replace(" ", ""))
+    ]
+    doubtful = np.isin(gt.label, labels) & ~ignored
+    if not labels:
+        if (count := np.count_nonzero(gt.crowd & ~ignored)) <= max(0.25 * len(gt), 2):
+            return []
+        return [
+            f"{count} of {len(gt)} annotations are crowd regions, which are neither scored nor "
+            'trained on. If they are painted masks, give `crowds="objects"`.'
+        ]
+    problem = f"{path} has only crowd regions (iscrowd 1) for {first_few(names[labels])}"
+    # A small part of a dataset may be left with a stray crowd, which has no mask or is rare.
+    is_stray = np.bincount(gt.label[doubtful]).max() < 3 and (
+        doubtful.mean() < 0.02 or not any(_segmentations(annotations, path)[doubtful])
+    )
+    if is_stray:
+        return [f"{problem}, which are neither scored nor trained on."]
+    raise InputError(
+        f'{problem}, so they would be neither scored nor trained on. Give `crowds="objects"` if '
+        'they are ordinary objects, as masks from CVAT are, or `crowds="regions"` to ignore them.'
+    )
+
+
+def listed_tables(contents: dict[str, Any], path: Path) -> tuple[Images | None, Classes | None]:
+    """Return the images and the classes that a parsed JSON object lists as COCO does, or None."""
+    images = classes = None
+    with suppress(msgspec.ValidationError):
+        if image_records := msgspec.convert(contents.get("images"), list[_Image], strict=False):
+            images = _images(image_records, path).replace(sequence=None)
+    with suppress(msgspec.ValidationError):
+        categories = msgspec.convert(contents.get("categories"), list[_Category], strict=False)
+        if categories and all(category.name is not None for category in categories):
+            classes = _classes(categories, path)
+    return images, classes
 
 
 def _images(records: list[_Image], path: Path) -> Images:
-    _check_ids([image.id for image in records], f"{path}: image ids")
+    ids = mixed_id_array([image.id for image in records], f"{path}: image ids").tolist()
+    _check_ids(ids, f"{path}: image ids")
     images = Images.of(
-        [image.id for image in records],
+        ids,
         [(image.file_name or "").replace("\\", "/") for image in records],
         [_side(image.width) for image in records],
         [_side(image.height) for image in records],
@@ -153,7 +303,7 @@ def _check_ids(ids: list[Id], where: str) -> None:
 
 
 def _look_up(ids: list[Id], known: np.ndarray, key: str, path: Path) -> np.ndarray:
-    rows = positions(id_array(ids, f"{path}: {key}s"), known)
+    rows = positions(mixed_id_array(ids, f"{path}: {key}s"), known)
     if (rows < 0).any():
         unknown, listed = ids[np.argmax(rows < 0)], first_few(known.tolist(), 3)
         problem = f"{key} {unknown!r} is not among the file's own ids ({listed}); list or fix it."
@@ -161,8 +311,27 @@ def _look_up(ids: list[Id], known: np.ndarray, key: str, path: Path) -> np.ndarr
     return rows
 
 
+def was_converted(path: Path) -> bool:
+    """Tell whether `write_converted` made this file, so that it may be made again."""
+    return first_text(path).startswith(f'{{"info":{{"description":"{_CONVERTED}"')
+
+
+def write_converted(gt: GroundTruth, path: PathLike) -> None:
+    """Write annotations of any format, with their masks, so that they are read back the same."""
+    columns = {} if gt.mask is None else {"segmentation": gt.mask}
+    if (is_meant := np.isin(gt.label, _crowd_only_labels(gt))).any():
+        columns["ignore"] = is_meant.astype(int)
+    _write(gt, path, {"description": _CONVERTED}, columns)
+
+
 def write(gt: GroundTruth, path: PathLike, **extra_columns: np.ndarray) -> None:
     """Write `gt` as a COCO file. Each of `extra_columns`, (M, ...), adds a field to each object."""
+    _write(gt, path, {}, extra_columns)
+
+
+def _write(
+    gt: GroundTruth, path: PathLike, info: dict[str, str], extra_columns: dict[str, np.ndarray]
+) -> None:
     annotations = {
         "id": np.arange(1, len(gt) + 1),
         "image_id": gt.images.id[gt.image],
@@ -176,7 +345,7 @@ def write(gt: GroundTruth, path: PathLike, **extra_columns: np.ndarray) -> None:
     if gt.images.sequence is not None:
         images["video_id"] = gt.images.sequence.tolist()
     file = {
-        "info": {},
+        "info": info,
         "images": _rows(images),
         "categories": _rows({"id": list(gt.classes.ids), "name": list(gt.classes.names)}),
         "annotations": _rows({key: column.tolist() for key, column in annotations.items()}),

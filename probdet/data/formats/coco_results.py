@@ -4,7 +4,8 @@ The first record also holds the metadata, under a key that other readers ignore.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 import orjson
 import simdjson
 
-from probdet.data.formats.json_file import MAX_RECORD_BYTES, read_batches
+from probdet.data.formats.coco import listed_tables
+from probdet.data.formats.json_file import MAX_RECORD_BYTES, read_batches, read_json
 from probdet.data.formats.records import (
     ID_COLUMNS,
     METADATA_KEY,
@@ -27,13 +29,26 @@ from probdet.errors import InputError
 from probdet.file_kinds import PREDICTIONS
 from probdet.files import first_text
 from probdet.structures import Metadata, Predictions
-from probdet.structures.columns import id_array
+from probdet.structures.columns import mixed_id_array, positions
+from probdet.structures.image_alignment import FILE_NAME
 from probdet.threads import map_ahead
 
 # Each column's shape within a record, and its type.
 Layout = dict[str, tuple[tuple[int, ...], str]]
 
 _OPTIONAL = ("cls_prob", "bbox_covar")
+_WRAPPERS = ("results", "predictions", "detections")
+_FILE_KEYS = ("filename", "fileName", "image_name", "image_path", "img_path", "file", "path")
+_OTHER_SPELLINGS = {
+    "image_id": ("imageId", "img_id", FILE_NAME, *_FILE_KEYS, "image"),
+    "category_id": (
+        *("categoryId", "category_name", "class_name", "class_id", "cls_id", "category"),
+        *("class", "cls", "label", "name"),
+    ),
+    "bbox": ("box", "bounding_box"),
+    "score": ("confidence", "conf", "probability", "prob"),
+    FILE_NAME: _FILE_KEYS,
+}
 
 
 def recognise(path: Path) -> str | None:
@@ -42,20 +57,102 @@ def recognise(path: Path) -> str | None:
 
 
 def read_predictions(path: Path) -> Predictions:
-    """Read and check a result list, a few megabytes at a time."""
-    parts = list(_read_parts(path))
-    if len({(part.image_id.dtype, part.category_id.dtype) for part in parts}) > 1:
-        raise InputError(f"{path}: ids must be all whole numbers or all strings.")
-    return Predictions.concatenate(parts) if parts else empty_predictions(Metadata(), str(path))
+    """Read and check a result list, a few megabytes at a time, or an object that wraps one."""
+    if path.is_file() and first_text(path).startswith("{"):
+        return _read_wrapped(path)
+    return _from_batches(read_batches(path), path)
 
 
-def _read_parts(path: Path) -> Iterator[Predictions]:
-    first = 0
-    for items in read_batches(path):
+def _from_batches(batches: Iterable[list[Any]], path: Path) -> Predictions:
+    parts, first = [], 0
+    for items in batches:
         if first == 0:
-            metadata, layout = _describe(_plain(items[0]), path)
-        yield from_records(_columns(items, layout, path, first), metadata, str(path), first)
+            spelling = _spelling(_plain(items[0]))
+            metadata, layout = _describe(_respelled(items[:1], spelling, plain=True)[0], path)
+        columns = _columns(_respelled(items, spelling), layout, path, first)
+        parts.append(from_records(columns, metadata, str(path), first))
         first += len(items)
+    if not parts:
+        return empty_predictions(Metadata(), str(path))
+    for key in ID_COLUMNS:
+        if len({getattr(part, key).dtype for part in parts}) > 1:
+            parts = [
+                part.replace(**{key: getattr(part, key).astype(str).astype(object)})
+                for part in parts
+            ]
+    return Predictions.concatenate(parts)
+
+
+def _spelling(record: Any) -> dict[str, str]:
+    """Return the key that stands for each field that the first record lacks or spells otherwise."""
+    if not isinstance(record, dict) or METADATA_KEY in record:
+        return {}
+    spelling = {}
+    for field, others in _OTHER_SPELLINGS.items():
+        used = [key for key in others if record.get(key) is not None]
+        if field not in record and used:
+            spelling[field] = used[0]
+    return spelling
+
+
+def _respelled(items: list[Any], spelling: dict[str, str], plain: bool = False) -> list[Any]:
+    """Return the records with COCO's names for their fields; with `plain`, always as dicts."""
+    if not spelling and not plain:
+        return items
+    records = [_plain(item) for item in items]
+    for record in records:
+        if isinstance(record, dict):
+            record |= {field: record.get(key) for field, key in spelling.items()}
+    return records
+
+
+def _wrapped_records(contents: dict[str, Any]) -> list[Any] | None:
+    """Return the list of scored records in a JSON object, if it has exactly one."""
+    lists = [
+        value
+        for value in contents.values()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+        if {"score", "bbox"} <= {*value[0], *_spelling(value[0])}
+    ]
+    if not lists and any(contents.get(key) == [] for key in _WRAPPERS):
+        return []
+    return lists[0] if len(lists) == 1 else None
+
+
+def wraps_detections(path: Path) -> bool:
+    """Tell whether a JSON object holds a model's detections, and not annotations."""
+    if not first_text(path).startswith("{"):
+        return False
+    contents = read_json(path, dict, "a JSON object")
+    records = _wrapped_records(contents)
+    if records is None or "categories" not in contents:
+        return records is not None
+    scores = (
+        record.get("score", record.get("confidence"))
+        for record in records
+        if isinstance(record, dict)
+    )
+    return 2 * sum(score not in (0, 1, 100) for score in scores) > len(records)
+
+
+def _read_wrapped(path: Path) -> Predictions:
+    """Read detections that lie under a key, with any images and categories listed beside them."""
+    contents = read_json(path, dict, "a list of detections")
+    if (records := _wrapped_records(contents)) is None:
+        raise InputError(
+            f"{path} is neither a list of detections nor an object with one such list, whose "
+            f"records have {', '.join(REQUIRED)}. If it is the ground truth, the files are in the "
+            "wrong order: the ground truth comes first."
+        )
+    predictions = _from_batches([records] if records else [], path)
+    images, classes = listed_tables(contents, path)
+    metadata = predictions.metadata
+    if classes is not None and (positions(predictions.category_id, classes.id_column) < 0).any():
+        classes = None  # the list was copied from annotations, and does not describe these ids
+    return predictions.with_metadata(
+        images=images if metadata.images is None else metadata.images,
+        classes=metadata.classes or classes,
+    )
 
 
 def _plain(item: Any) -> Any:
@@ -72,6 +169,8 @@ def _describe(record: Any, path: Path) -> tuple[Metadata, Layout]:
     if record.get("bbox_covar"):
         layout["bbox_covar"] = ((4, 4), "float64")
     if METADATA_KEY not in record:
+        if isinstance(record.get(FILE_NAME), str):
+            layout[FILE_NAME] = ((), "object")
         return Metadata(), layout
     metadata = Metadata.from_dict(record[METADATA_KEY], str(path))
     try:
@@ -92,9 +191,12 @@ def _columns(items: list[Any], layout: Layout, path: Path, first: int) -> Record
 
 def _convert(items: list[Any], layout: Layout, path: Path) -> Records:
     columns = {
-        key: id_array([item[key] for item in items], f"{path}: {key}s") for key in ID_COLUMNS
+        key: mixed_id_array([item[key] for item in items], f"{path}: {key}s") for key in ID_COLUMNS
     }
     for key, (shape, dtype) in layout.items():
+        if key == FILE_NAME:  # interned, since each image's detections repeat its name
+            columns[key] = np.array([sys.intern(item[key]) for item in items], object)
+            continue
         if not shape:
             columns[key] = np.array([item[key] for item in items], dtype)
             continue
@@ -126,6 +228,10 @@ def _problem(record: Any, layout: Layout) -> str:
     if extra := [key for key in _OPTIONAL if record.get(key) and key not in layout]:
         return f"it has {extra[0]}, but record 0 has no such list; give it for all or for none."
     for key, (shape, _) in layout.items():
+        if key == FILE_NAME:
+            if not isinstance(record[key], str):
+                return f"{key} must be a string, but it is {record[key]!r:.60}."
+            continue
         try:
             size = np.array(record[key], np.float64).size
         except (TypeError, ValueError):

@@ -48,6 +48,7 @@ def from_records(records: Records, metadata: Metadata, source: str, first: int) 
         extras=columns,
         metadata=metadata,
         source=source,
+        read_as="xywh",
     )
     check_predictions(predictions, first)
     return predictions
