@@ -19,8 +19,6 @@ from probdet.structures.box_formats import image_sides, is_relative
 from probdet.structures.corrections import Corrections
 from probdet.structures.image_alignment import image_index
 
-_MOST_CLASSES_SHOWN = 20
-
 
 def align(
     gt: GroundTruth,
@@ -53,8 +51,7 @@ def align(
     """
     settings = Corrections(**corrections)
     measure = _measurer(gt, predictions, settings, images)
-    aligned = join(gt, predictions, class_map, keep_fitted, measure, settings, where_needed)
-    return _noting_class_order(aligned)
+    return join(gt, predictions, class_map, keep_fitted, measure, settings, where_needed)
 
 
 def correct_predictions(
@@ -153,20 +150,3 @@ def _sides(
         wanted = np.bincount(image, minlength=len(images)) > 0
         images = measure_images(images, wanted, predictions.source, folder)
     return image_sides(images, image)
-
-
-def _noting_class_order(aligned: AlignedDetections) -> AlignedDetections:
-    """Say what numbers were taken to mean, where the annotation files give only class names."""
-    classes, predictions, source = aligned.gt.classes, aligned.predictions, Path(aligned.gt.source)
-    has_only_names = source.suffix.lower() not in (".json", ".yaml", ".yml") and source.exists()
-    has_only_numbers = (
-        predictions.metadata.classes is None and predictions.category_id.dtype != object
-    )
-    if not (has_only_names and has_only_numbers and len(aligned)) or aligned.gt.rules.maps_to_coco:
-        return aligned
-    pairs = [f"{key}={name}" for key, name in zip(classes.ids, classes.names, strict=True)]
-    if len(pairs) > _MOST_CLASSES_SHOWN:
-        pairs[_MOST_CLASSES_SHOWN - 1 : -1] = ["..."]
-    return aligned.noting(
-        f"Class ids were taken to mean {', '.join(pairs)}; `class_ids` gives another order."
-    )

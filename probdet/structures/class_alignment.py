@@ -106,7 +106,8 @@ def model_classes(gt: GroundTruth, predictions: Predictions) -> Classes:
     if ids.dtype != object:
         return gt.classes
     written = id_array(sorted(set(ids.tolist())))
-    if (positions(written, gt.classes.id_column) >= 0).all():
+    are_names = set(written) <= set(gt.classes.names) - set(gt.classes.ids)
+    if not are_names and (positions(written, gt.classes.id_column) >= 0).all():
         return gt.classes
     # The ids are names. Those that the results never use are spelled as in the ground truth.
     names = tuple(dict.fromkeys(gt.classes.names))

@@ -125,9 +125,12 @@ def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return np.full(len(values), -1)
     if (values.dtype == object) != (keys.dtype == object):
         numbers, key_numbers = as_whole_numbers(values), as_whole_numbers(keys)
-        if numbers is not None and key_numbers is not None:
-            if len(np.unique(key_numbers)) == len(keys):
-                values, keys = numbers, key_numbers
+        if (
+            numbers is not None
+            and key_numbers is not None
+            and len(np.unique(key_numbers)) == len(keys)
+        ):
+            values, keys = numbers, key_numbers
     if values.dtype == object or keys.dtype == object:
         lookup = {key: index for index, key in enumerate(keys.tolist())}
         return np.array([lookup.get(value, -1) for value in values.tolist()], dtype=np.int64)

@@ -15,7 +15,7 @@ from probdet.errors import InputError
 from probdet.structures import box_formats
 from probdet.structures.box_formats import as_written, image_sides, wrong_format
 from probdet.structures.class_ids import ClassIds, likelier_numbering, parse_class_ids, renumber
-from probdet.structures.columns import Id, as_whole_numbers
+from probdet.structures.columns import Id, as_whole_numbers, whole_number
 from probdet.structures.ground_truth import Classes, GroundTruth
 from probdet.structures.match_sample import MatchSample, possible_readings
 from probdet.structures.predictions import COVARIANCE_SUFFIX, Metadata, Predictions
@@ -216,9 +216,9 @@ def _checked_box_format(
         if where_needed and likelier == read_as:
             return None
         raise wrong_format(predictions.source, likelier, current, option, keep)
-    if is_open and given is None and true_boxes.max() > 8:
-        if by_shape := box_formats.format_by_shape(numbers, read_as, sides, clipped=False):
-            raise wrong_format(predictions.source, by_shape, read_as, "box_format", keep)
+    by_shape = box_formats.format_by_shape(numbers, read_as, sides, clipped=False)
+    if by_shape and is_open and given is None and not box_formats.look_like_fractions(true_boxes):
+        raise wrong_format(predictions.source, by_shape, read_as, "box_format", keep)
     return given
 
 
@@ -304,9 +304,13 @@ def _checked_class_ids(
     if corrections.class_shift == 0 or not len(ids):
         return corrections
     current = _targets(ids, corrections, gt.classes)
-    if gt.classes.id_column.dtype == object and not is_given:
-        if set(predictions.category_id.astype(str)) <= {*gt.classes.ids, *gt.classes.names}:
+    if not is_given and predictions.category_id.dtype == object:
+        written = set(predictions.category_id.tolist())
+        if written <= set(gt.classes.names):  # classes that are called "1", "2" and so on
             return corrections
+    if gt.classes.id_column.dtype == object and not is_given:
+        spelled = {whole_number(key): key for key in gt.classes.ids}
+        current = {key: spelled.get(key, key) for key in current}
 
     detection, matched = sample.pairs(predictions.mean[sample.detection], gt.box[sample.object])
     likelier = likelier_numbering(gt, current, ids[detection], gt.label[matched])
@@ -317,7 +321,10 @@ def _checked_class_ids(
     message = f"The class ids of {predictions.source} look {likelier.cause}, against {gt.source}. "
     if not set(current.values()) <= set(gt.classes.ids):
         unknown = min(key for key, meant in current.items() if meant not in gt.classes.ids)
-        raise InputError(f"{message}No class fits the id {unknown}. Give {likelier.setting}.")
+        raise InputError(
+            f"{message}No class fits the id {unknown}, so the file may hold class indices instead "
+            f"of category ids. Give {likelier.setting} to read them so."
+        )
     raise InputError(
         f"{message}Give {likelier.setting} to read them so. (If they are right as written, give "
         "`class_shift=0`.)"
