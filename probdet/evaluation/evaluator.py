@@ -55,8 +55,8 @@ def evaluate(
         images: the image folder, for sizes that neither file has.
         class_map: the ground truth's name for each class that the model names otherwise.
         keep_fitted: whether to score images that the model records having been fitted on.
-        box_format, class_shift, class_ids, score_scale, join_by_id: how to read results that depart
-            from their format; see `probdet.data.correct_predictions`. A refusal names the one to give.
+        box_format, class_shift, class_ids, score_scale, join_by_id: for results that depart from
+            their format; see `probdet.data.correct_predictions`. A refusal names the one to give.
         gt_box_format, crowds, scored_gt: the same for annotations; see `read_ground_truth`.
 
     Returns:

@@ -248,7 +248,9 @@ def with_class_ids(
     if (shift is None and class_ids is None) or _has_settled_classes(predictions):
         return predictions
     ids = as_whole_numbers(predictions.category_id)
-    if ids is None:
+    if shift == 0:
+        return _recording(predictions, class_shift=0)
+    if ids is None or (classes is not None and predictions.metadata.classes not in (None, classes)):
         raise InputError(f"{predictions.source} names its classes; rename them with `class_map`.")
     target = _targets(ids, corrections, classes)
     predictions = predictions.replace(category_id=renumber(ids, target))
@@ -263,11 +265,11 @@ def with_class_ids(
 
 def _has_settled_classes(predictions: Predictions) -> bool:
     made = recorded_corrections(predictions)
-    return "class_shift" in made or "class_ids" in made or bool(predictions.metadata.model)
+    return "class_shift" in made or "class_ids" in made
 
 
 def _targets(ids: np.ndarray, corrections: Corrections, classes: Classes | None) -> dict[int, Id]:
-    """Return the category id that each of the (N,) ids stands for, and any others that are given."""
+    """Return the category id that each of the (N,) ids stands for, and any others given."""
     shift = corrections.class_shift or 0
     target: dict[int, Id] = {key: key + shift for key in np.unique(ids).tolist()}
     if corrections.class_ids is not None:
@@ -295,8 +297,9 @@ def _checked_class_ids(
     """Return the corrections to make, or refuse ids that clearly stand for other classes."""
     without = replace(corrections, class_shift=None, class_ids=None)
     is_given = corrections != without
-    if predictions.metadata.classes is not None and not is_given:
-        return corrections
+    # Names say what the ids mean, unless they may only have been copied from the annotations.
+    if predictions.metadata.model or predictions.metadata.classes not in (None, gt.classes):
+        return without if where_needed else corrections
     if _has_settled_classes(predictions) or gt.rules.maps_to_coco or gt.relative:
         return corrections
     if (ids := as_whole_numbers(predictions.category_id)) is None:

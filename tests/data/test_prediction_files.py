@@ -143,7 +143,7 @@ def test_windows_encodings(encoding, run):
         ({"cls_prob": [0.9, 0.9, 0, 0]}, "record 1: cls_prob has 4 values, as a softmax does"),
         ({"image_id": 77}, "77 (it has 1, 2, 3). The predictions may be of another split"),
         ({"category_id": 0}, "class indices instead of category ids"),
-        ({"image_id": "2"}, "all whole numbers or all strings"),
+        ({"image_id": 2.5}, "all whole numbers or all strings"),
     ],
 )
 def test_a_bad_record_is_named(fields, message, run):
@@ -166,7 +166,7 @@ def test_a_bad_record_is_named(fields, message, run):
         ('{"images":' + "[" * 100_000, FOUND, "gt.json"),
         (
             GT,
-            [r | {"image_id": str(r["image_id"])} for r in FOUND],
+            [r | {"image_id": f"other_{r['image_id']}"} for r in FOUND],
             "numbers on one side and strings",
         ),
         (GT, [r | {"cls_prob": [0.5, 0.5]} for r in FOUND], "3 classes need 3 sigmoid values"),
@@ -174,9 +174,9 @@ def test_a_bad_record_is_named(fields, message, run):
         (GT | {"images": GT["images"][1:]}, FOUND, "annotation 0: image_id 1 is not among"),
         (GT | {"images": GT["images"] * 2}, FOUND, "are repeated"),
         (
-            GT | {"annotations": [GT["annotations"][0] | {"bbox": [1, 1, -1, 1]}]},
+            GT | {"annotations": [GT["annotations"][0] | {"bbox": [1, 1, 1]}]},
             FOUND,
-            "annotation 0: bbox has a neg",
+            "annotation 0: bbox must hold 4 numbers",
         ),
     ],
     ids=range(15),

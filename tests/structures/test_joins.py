@@ -138,6 +138,7 @@ def test_an_unused_parent_does_not_hide_a_shift(classes, settled):
     results = [r for r in results if r["category_id"] <= classes]
     shifted = changed(results, category_id=lambda r: r["category_id"] - 1)
     settled(gt, shifted, "--class-shift 1", clean=(gt, results))
+    settled(gt, gt | {"annotations": shifted}, "--class-shift 1", clean=(gt, results))
 
 
 def stem(record):
