@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from probdet.errors import InputError, check_choice, first_few
 from probdet.files import PathLike
@@ -63,7 +63,7 @@ def read_image(
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
+def _opened(path: PathLike) -> Iterator[ImageFile.ImageFile]:
     """Open an image file, and turn a failure to decode it in the block into an `InputError`."""
     try:
         with Image.open(path, formats=_FORMATS) as image:

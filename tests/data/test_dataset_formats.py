@@ -8,6 +8,7 @@ from PIL import Image
 
 import probdet
 from probdet.data.formats.splits import dataset_splits
+from probdet.evaluation.bootstrap.statistics import ResampledReport
 
 NAMES = ["bolt", "no", "wing nut"]
 KITTI_LINE = "{} 0 0 0 {} {} {} {} 1 1 1 1 1 1 0"
@@ -204,7 +205,10 @@ def test_lvis_equals_its_own_evaluator(data, write, monkeypatch):
     results = write("results.json", results)
     oracle = lvis.LVISEval(str(path), str(results), "bbox")
     oracle.run()
-    ours = probdet.evaluate(path, results).ap
+    report = probdet.evaluate(path, results)
+    ours = report.ap
+    resampled = ResampledReport(report, report.details.on_object)(np.ones((100, 1)))
+    assert resampled["AP"][0] == pytest.approx(oracle.results["AP"], abs=1e-4)
     for name, value in oracle.results.items():
         key = name.replace("AR@", "AR").replace("@300", "")
         assert ours[key] == (None if value < 0 else pytest.approx(value, abs=1e-9)), name
