@@ -42,7 +42,7 @@ def coverage(distribution, true, level):
 
 @pytest.mark.parametrize("least_score", [0, 0.5, 0.8])
 def test_regions_hold_whether_or_not_weak_detections_were_dropped(calibration, least_score):
-    """Fitted on whole images alone, the 90% regions hold under 80% once the weak ones are gone."""
+    """This fails if fitting sees only whole images."""
     _, predictions, true = rivals(1000, 1)
     kept = predictions.score >= least_score
     true = true[kept[: len(true)]]

@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     epochs: float
     min_steps: int
     max_steps: int
+    after_gain: float = -math.inf  # it is tried only if the stage before lowered the loss so much
 
 
 STAGES = (
@@ -64,6 +65,7 @@ STAGES = (
     Stage("linear", "linear", 3e-3, 1, 40, 120),
     Stage("network", "all", 2e-3, 4, 40, 300),
     Stage("network, trained longer", "all", 2e-3, 8, 80, 500),
+    Stage("network, far from its start", "all", 1e-2, 30, 150, 400, after_gain=0.1),
 )
 
 
@@ -106,7 +108,7 @@ class Fit(NamedTuple):
     """The last stage that did well on held-out images.
 
     Attributes:
-        network: the mean of the folds' weights, which stay close since they start alike.
+        network: the mean of the folds' weights, or one fold's if they have moved too far apart.
         held_out: (O, 4, N), each example's outputs from the network that never saw its image.
         losses: the mean held-out loss after each stage that was tried, by name.
         stage: the name of the one that was kept.
@@ -168,7 +170,10 @@ def fit_in_stages(
     least, held_out = validate(best)
     chosen = "as it starts"
     losses = {chosen: least}
+    gain = math.inf
     for stage in stages:
+        if gain < stage.after_gain:
+            break
         epoch = examples.weight.sum() / examples.weight.max() / _BATCH
         steps = int(np.clip(stage.epochs * epoch, stage.min_steps, stage.max_steps))
         trained = [
@@ -176,13 +181,17 @@ def fit_in_stages(
             for fold, weights in enumerate(best)
         ]
         losses[stage.name], outputs = validate(trained)
-        if losses[stage.name] < least + allowance:
+        gain = least - losses[stage.name]
+        if gain > -allowance:
             best, least, held_out = trained, min(least, losses[stage.name]), outputs
             chosen = stage.name
         elif stage.free == "all":
             break
-    mean = {name: np.mean([weights[name] for weights in best], 0) for name in start}
-    return Fit(Network.from_weights(mean), held_out, losses, chosen)
+    final = {name: np.mean([weights[name] for weights in best], 0) for name in start}
+    # The mean has seen every example, so it should do better than the folds did on held-out ones.
+    if validate([final] * FOLDS)[0] > losses[chosen]:
+        final = best[0]
+    return Fit(Network.from_weights(final), held_out, losses, chosen)
 
 
 def train(
