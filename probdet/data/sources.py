@@ -9,7 +9,13 @@ import numpy as np
 
 from probdet.data.alignment import correct_predictions
 from probdet.data.formats import names_annotations
-from probdet.data.images import image_folder, list_images, with_measured_sizes
+from probdet.data.images import (
+    image_folder,
+    list_images,
+    read_image,
+    with_found_files,
+    with_measured_sizes,
+)
 from probdet.data.io import existing_path, read_unchecked
 from probdet.errors import InputError
 from probdet.files import PathLike
@@ -36,7 +42,21 @@ class ImageSource:
         cls, gt: GroundTruth, folder: PathLike | None = None, option: str = "`images`"
     ) -> "ImageSource":
         """Return the images of `gt`; see `image_folder` for the other arguments."""
-        return cls(gt.images, image_folder(gt.images, gt.source, folder, option))
+        return cls.locate(gt.images, gt.source, folder, option)
+
+    @classmethod
+    def locate(
+        cls, images: Images, listed_in: str, given: PathLike | None = None, option: str = "`images`"
+    ) -> "ImageSource":
+        """Return the images under the names that their files have; see `image_folder`."""
+        folder = image_folder(images, listed_in, given, option)
+        return cls(with_found_files(images, folder), folder)
+
+    def read(self, row: int, scaling: str = "stretch") -> np.ndarray:
+        """Return one image as (H, W, 3) uint8 RGB, turned as its boxes are; see `read_image`."""
+        images = self.images
+        size = int(images.width[row]), int(images.height[row])
+        return read_image(self.folder / images.file_name[row], size, scaling, images.ignore_exif)
 
     def with_sizes(self) -> "ImageSource":
         """Return the same images, with unknown sizes read from their files."""
@@ -88,16 +108,17 @@ def locate_predictions(
         detection's (N,) row among them.
     """
     if gt is not None:
-        source = ImageSource.of(gt, folder)
+        images, source = gt.images, ImageSource.of(gt, folder)
         needs_sizes = gt.relative or predictions.metadata.relative
         predictions = correct_predictions(predictions, gt, images=folder if needs_sizes else None)
         predictions = with_classes(predictions, model_classes(gt, predictions), gt.source)
-    elif (images := predictions.metadata.images) is not None:
-        source = ImageSource(images, image_folder(images, predictions.source, folder))
+    elif predictions.metadata.images is not None:
+        images = predictions.metadata.images
+        source = ImageSource.locate(images, predictions.source, folder)
         predictions = correct_predictions(predictions, images=folder)
     else:
         raise InputError(f"{predictions.source} does not name its image files; give `gt`.")
     owner = "its own list" if gt is None else gt.source
     lenient = gt is not None and not gt.rules.lists_every_image
-    image = image_index(source.images, predictions, owner, lenient)
+    image = image_index(images, predictions, owner, lenient)
     return predictions[image >= 0], source, image[image >= 0]

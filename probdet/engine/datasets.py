@@ -8,7 +8,6 @@ from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
 from probdet.data import read_ground_truth, scenes
-from probdet.data.images import image_folder
 from probdet.data.sources import ImageSource
 from probdet.engine.registered import read_registered
 from probdet.errors import InputError
@@ -42,22 +41,24 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
     folders = cfg.DATASETS[f"{role}_IMAGES"] or [None]
     if names and len(folders) not in (1, len(names)):
         raise InputError(f"{option} needs one folder, or one for each of {len(names)} datasets.")
-    datasets = []
+    datasets, split = [], "train" if role == "TRAIN" else None
     for index, name in enumerate(names):
-        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR))
+        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR), split)
         folder = folders[index % len(folders)] or folder
-        datasets.append(
-            Dataset(Path(name).stem, gt, image_folder(gt.images, gt.source, folder, option))
-        )
+        source = ImageSource.of(gt, folder, option)
+        datasets.append(Dataset(Path(name).stem, gt.replace(images=source.images), source.folder))
     return datasets
 
 
-def load_ground_truth(name: str, output: Path = Path("output")) -> tuple[GroundTruth, str | None]:
+def load_ground_truth(
+    name: str, output: Path = Path("output"), split: str | None = None
+) -> tuple[GroundTruth, str | None]:
     """Read the annotations of a file, a registered dataset or a split of generated scenes.
 
     Args:
         name: the path or the name.
         output: the folder in which scenes are generated.
+        split: which split to read of a file that has several, as YOLO's data.yaml has.
 
     Returns:
         The annotations, and the image folder if the name implies one.
@@ -71,7 +72,7 @@ def load_ground_truth(name: str, output: Path = Path("output")) -> tuple[GroundT
             f"The dataset {name!r} is neither a file nor a registered name. Check the path, or "
             "give the module that registers it to `probdet train --import`."
         )
-    return read_ground_truth(name), None
+    return read_ground_truth(name, split=split), None
 
 
 def _generate_scenes(folder: Path) -> Path:

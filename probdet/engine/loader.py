@@ -36,6 +36,7 @@ class _Example(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     relative: bool
+    ignore_exif: bool
 
 
 class TrainingSet(torch.utils.data.Dataset):
@@ -63,7 +64,8 @@ class TrainingSet(torch.utils.data.Dataset):
         return {"skipped": skipped}
 
     def _load(self, example: _Example, seed: int) -> dict[str, Any]:
-        pixels = read_image(example.path, example.size)
+        scaling = self.cfg.INPUT.SIXTEEN_BIT_SCALING
+        pixels = read_image(example.path, example.size, scaling, example.ignore_exif)
         boxes = example.boxes * (pixels.shape[1::-1] * 2 if example.relative else 1)
         np.random.seed(seed)  # noqa: NPY002  # Detectron2's augmentations use the global state
         sample = transforms.AugInput(pixels, boxes=boxes)
@@ -87,7 +89,7 @@ def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
             continue
         size = int(images.width[index]), int(images.height[index])
         path = dataset.folder / images.file_name[index]
-        yield _Example(path, size, gt.box[rows], gt.label[rows], gt.relative)
+        yield _Example(path, size, gt.box[rows], gt.label[rows], gt.relative, images.ignore_exif)
     if without_objects:
         logger.warning(
             "Left out %d images of %s that have no object to train on: %s. "
@@ -98,14 +100,14 @@ def _examples(cfg: CfgNode, dataset: Dataset) -> Iterator[_Example]:
 
 def _trainable_objects(gt: GroundTruth) -> GroundTruth:
     """Return the objects that a detector can learn from, and log all that is left out."""
-    is_empty = ~gt.crowd & (area(gt.box) == 0)
-    for dropped, kind in ((gt.crowd, "crowd regions"), (is_empty, "boxes of zero area")):
+    is_empty = gt.trainable & (area(gt.box) == 0)
+    for dropped, kind in ((~gt.trainable, "crowd regions"), (is_empty, "boxes of zero area")):
         if dropped.any():
             files = first_few(gt.images.file_name[np.unique(gt.image[dropped])])
             logger.warning("Dropped %d %s from %s, in %s.", dropped.sum(), kind, gt.source, files)
-    kept = gt[~gt.crowd & ~is_empty]
+    kept = gt[gt.trainable & ~is_empty]
     unlearned = np.setdiff1d(np.arange(len(gt.classes)), kept.label)
-    is_crowd_only = np.isin(unlearned, gt.label[gt.crowd])
+    is_crowd_only = np.isin(unlearned, gt.label[~gt.trainable])
     for labels, reason in (
         (unlearned[is_crowd_only], "only crowd regions"),
         (unlearned[~is_crowd_only], "no usable object"),

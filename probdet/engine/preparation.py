@@ -87,6 +87,8 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     }
     weights, inherited = _starting_point(cfg.MODEL.WEIGHTS, resumed)
     weights.configure(cfg)
+    if weights.origin is not None and (resumed or eval_only or frozen):
+        cfg.INPUT.SIXTEEN_BIT_SCALING = weights.origin.INPUT.SIXTEEN_BIT_SCALING
 
     # A detector that is not being trained keeps its own classes.
     classes, will_train = weights.classes, not eval_only and not frozen

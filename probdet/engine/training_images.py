@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from probdet.data.fingerprints import Fingerprints
-from probdet.data.images import read_image
+from probdet.data.sources import ImageSource
 from probdet.engine.datasets import Dataset
 from probdet.errors import InputError, first_few
 from probdet.inference.streaming import rows_of_this_process
@@ -31,15 +31,15 @@ def record_training_images(
         InputError: if the calibration set holds one of them. A frozen detector may be calibrated
             on the images of its Gaussian head, which is too small to learn them by heart.
     """
-    frozen = cfg.PROBDET.FREEZE_DETECTOR
-    fingerprints, problems = _fingerprint_all(datasets["TRAIN"])
+    frozen, scaling = cfg.PROBDET.FREEZE_DETECTOR, cfg.INPUT.SIXTEEN_BIT_SCALING
+    fingerprints, problems = _fingerprint_all(datasets["TRAIN"], scaling)
     this_run = Fingerprints.union(list(fingerprints.values()))
     if this_run is not None:
         this_run.head_only[:] = frozen
     if (known := Fingerprints.union([inherited, this_run])) is None:
         return None, problems
     forbidden = known[~known.head_only] if frozen else known
-    candidates = _fingerprint_all(datasets["CALIBRATION"])[0]
+    candidates = _fingerprint_all(datasets["CALIBRATION"], scaling)[0]
     if shared := [path.name for path, image in candidates.items() if image in forbidden]:
         raise InputError(
             f"{len(shared)} of the {len(candidates)} images of DATASETS.CALIBRATION are training "
@@ -50,24 +50,22 @@ def record_training_images(
 
 
 def _fingerprint_all(
-    datasets: Iterable[Dataset],
+    datasets: Iterable[Dataset], scaling: str
 ) -> tuple[dict[Path, Fingerprints], dict[Path, str]]:
     """Return the fingerprints of the usable images, and the problems of the others.
 
     The processes share the work, and each gets the whole result.
     """
-    files: list[tuple[Path, tuple[int, int]]] = []
-    for dataset in datasets:
-        images = dataset.gt.images
-        sizes = zip(images.width.tolist(), images.height.tolist(), strict=True)
-        files += zip([dataset.folder / name for name in images.file_name], sizes, strict=True)
+    sources = [dataset.source for dataset in datasets]
+    files = [(source, row) for source in sources for row in range(len(source))]
     share = [files[row] for row in rows_of_this_process(len(files))]
     quiet = comm.get_rank() > 0 or not share
-    results = map_ahead(_fingerprint, share)
+    results = map_ahead(lambda file: _fingerprint(*file, scaling), share)
     results = progress(results, "Fingerprinting", total=len(share), unit="image", disable=quiet)
     gathered = [result for part in comm.all_gather(list(results)) for result in part]
     fingerprints, problems = {}, {}
-    for (path, _), result in zip(files, gathered, strict=True):
+    for (source, row), result in zip(files, gathered, strict=True):
+        path = source.folder / source.images.file_name[row]
         if isinstance(result, str):
             problems[path] = result
         elif result is not None:
@@ -75,10 +73,10 @@ def _fingerprint_all(
     return fingerprints, problems
 
 
-def _fingerprint(file: tuple[Path, tuple[int, int]]) -> Fingerprints | str | None:
-    """Return the fingerprint of a path with its annotated size, or why it cannot be used."""
+def _fingerprint(source: ImageSource, row: int, scaling: str) -> Fingerprints | str | None:
+    """Return the fingerprint of one image, or why it cannot be used."""
     try:
-        pixels = read_image(*file)
+        pixels = source.read(row, scaling)
     except InputError as error:
         return str(error)
     is_blank = pixels.min() == pixels.max()  # one dropped frame is no copy of another

@@ -99,6 +99,7 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
         "shortest": size.MIN_SIZE_TEST,
         "longest": size.MAX_SIZE_TEST,
         "rounding": size.SIZE_ROUNDING,
+        "sixteen_bit_scaling": size.SIXTEEN_BIT_SCALING,
     }
     onnx.helper.set_model_props(
         graph, {"probdet": json.dumps(predictor.metadata.to_dict()), "resize": json.dumps(resize)}

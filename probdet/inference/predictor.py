@@ -37,10 +37,12 @@ class Backend(Protocol):
     Attributes:
         precision: the one that the network really runs in, such as "fp32".
         activation: whether its class vectors are sigmoid or softmax values.
+        sixteen_bit_scaling: how 16-bit images were scaled in its training; see `read_image`.
     """
 
     precision: str
     activation: Activation
+    sixteen_bit_scaling: str
 
     def prepare(self, pixels: np.ndarray) -> Any:
         """Return the network's inputs for (H, W, 3) uint8 RGB `pixels`. Any thread may call it."""
@@ -179,7 +181,8 @@ class Predictor:
         file_name = Path(image).name if isinstance(image, str | Path) else ""
         if image_id is None:
             image_id = file_name or 0
-        return self.run(self.prepare(read_image(image)), image_id, file_name)
+        pixels = read_image(image, scaling=self.backend.sixteen_bit_scaling)
+        return self.run(self.prepare(pixels), image_id, file_name)
 
     def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> PreparedImage:
         """Do the part of a call that can run in another thread.

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from probdet.data.corruptions import Corruption
-from probdet.data.images import read_image
 from probdet.data.sources import ImageSource
 from probdet.errors import InputError
 from probdet.inference.outputs import join_predictions
@@ -14,7 +13,6 @@ from probdet.inference.predictor import Predictor, PreparedImage
 from probdet.inference.processes import all_gather, process_count, process_rank
 from probdet.progress import progress
 from probdet.structures import Predictions
-from probdet.structures.columns import Id
 from probdet.threads import WORKERS, map_ahead
 
 logger = logging.getLogger(__name__)
@@ -34,18 +32,18 @@ def prepared_images(
         The images in the source's order, with None and a warning for each unreadable one.
     """
 
-    def prepare(row: tuple[Id, str, int, int]) -> PreparedImage | None:
-        image_id, name, width, height = row
+    def prepare(row: int) -> PreparedImage | None:
+        image_id = ids[row]
         try:
-            pixels = read_image(source.folder / name, (width, height))
+            pixels = source.read(row, predictor.backend.sixteen_bit_scaling)
             return predictor.prepare(corruption(pixels, image_id) if corruption else pixels, pixels)
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return None
 
-    rows = zip(*source.images.to_lists().values(), strict=True)
+    ids = source.images.id.tolist()
     workers = 1 if corruption else WORKERS  # corruptions seed NumPy's global generator
-    images = map_ahead(prepare, rows, workers)
+    images = map_ahead(prepare, range(len(source)), workers)
     quiet = process_rank() > 0
     return iter(progress(images, "Predicting", total=len(source), unit="image", disable=quiet))
 

@@ -43,6 +43,7 @@ class TorchBackend:
         self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
         self.precision = usable_precision(precision, members[0].model.device)
         self.activation = members[0].model.activation
+        self.sixteen_bit_scaling = members[0].cfg.INPUT.SIXTEEN_BIT_SCALING
         self._check_settings()
         for model, _ in members:
             _optimise(model)

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
+from probdet.data.images import SCALINGS
 from probdet.devices import choose_device
 from probdet.distributions import LOSSES
 from probdet.errors import InputError, check_choice, first_few
@@ -28,6 +29,7 @@ _CHOICES = {
     "FLOAT32_PRECISION": ("", "highest", "high", "medium"),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.SIZE_ROUNDING": ("nearest", "down"),
+    "INPUT.SIXTEEN_BIT_SCALING": SCALINGS,
 }
 DATASET_KEYS = [
     f"DATASETS.{role}{part}"
@@ -97,6 +99,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
     cfg.DATASETS.CALIBRATION = ()
     cfg.DATASETS.CALIBRATION_IMAGES = ()
     cfg.INPUT.SIZE_ROUNDING = "nearest"
+    cfg.INPUT.SIXTEEN_BIT_SCALING = "stretch"
     cfg.SOLVER.OPTIMIZER = "SGD"
     cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0
 
@@ -169,6 +172,7 @@ def as_tuple(value: Any) -> tuple[str, ...]:
 def restore_config(text: str) -> CfgNode:
     """Return the config that a checkpoint holds, whichever Detectron2 version wrote it."""
     cfg = default_config()
+    cfg.INPUT.SIXTEEN_BIT_SCALING = "whole_range"  # that of the checkpoints that name none
     cfg.set_new_allowed(True)
     cfg.merge_from_other_cfg(CfgNode(yaml.safe_load(text)))
     cfg.set_new_allowed(False)

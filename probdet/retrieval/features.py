@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -66,12 +65,12 @@ class Extractor:
         """
         if not len(objects):
             raise InputError(f"{objects.source} has no boxes to describe.")
-        rows_by_image = zip(source.images.file_name, rows_by_group(image, len(source)), strict=True)
-        jobs = [(source.folder / name, rows) for name, rows in rows_by_image if len(rows)]
+        rows_by_image = enumerate(rows_by_group(image, len(source)))
+        jobs = [(image_row, rows) for image_row, rows in rows_by_image if len(rows)]
 
-        def read_crops(job: tuple[Path, np.ndarray]) -> list[np.ndarray]:
-            path, rows = job
-            return list(_crops(read_image(path), objects.mean[rows], self._network.side))
+        def read_crops(job: tuple[int, np.ndarray]) -> list[np.ndarray]:
+            image_row, rows = job
+            return list(_crops(source.read(image_row), objects.mean[rows], self._network.side))
 
         crops = progress(map_ahead(read_crops, jobs), "Features", total=len(jobs))
         features = self._features(chain.from_iterable(crops))

@@ -165,9 +165,7 @@ def read_listed_image(source: ImageSource, row: int) -> np.ndarray:
         InputError: if it is missing or unreadable, or if its size is not the listed one, since
             boxes would then be drawn in the wrong place.
     """
-    images = source.images
-    size = int(images.width[row]), int(images.height[row])
-    return read_image(source.folder / images.file_name[row], size)
+    return source.read(row)
 
 
 def draw_all(

@@ -77,7 +77,7 @@ def test_a_damaged_value_is_named_by_its_record(predictions, name, value, suffix
         probdet.read_predictions(tmp_path / f"p{suffix}")
 
 
-@pytest.mark.parametrize("name", [*EdgeMixture.COLUMNS.values(), "bbox_covar"])
+@pytest.mark.parametrize("name", [*sorted(EdgeMixture.required_columns()), "bbox_covar"])
 @pytest.mark.parametrize("damage", ["dropped", "scalar", "text"])
 def test_a_damaged_parquet_column_is_refused(predictions, name, damage, tmp_path):
     path = tmp_path / "p.parquet"

@@ -23,7 +23,7 @@ METADATA = Metadata(Classes((1,), ("spot",)), model="spots")
 class Spots:
     """Detects one box, as wide as the image is bright, and none in a black image."""
 
-    precision, activation = "fp32", "sigmoid"
+    precision, activation, sixteen_bit_scaling = "fp32", "sigmoid", "stretch"
 
     def prepare(self, pixels):
         return float(pixels.max())

@@ -1,6 +1,6 @@
 """Calibrated box distributions on four real detectors, beside what users would pick instead.
 
-    python benchmarks/calibration.py DATA [methods | coverage | few-images | speed] [--validate]
+    python benchmarks/box_distributions.py DATA [methods | coverage | few-images | speed]
 
 Everything is fitted on `fit` and scored on `test`. With --validate, `test` is not read: a quarter
 of `fit` stands in for it. docs/benchmarks.md describes DATA.
