@@ -1,6 +1,13 @@
-"""What it takes to run one implementation on NumPy arrays and on torch tensors."""
+"""What it takes to run one implementation on NumPy arrays, torch tensors and ONNX graphs.
+
+Formulas that an exported graph holds are traced from their NumPy code. So they make new arrays with
+`like=`, never write through a view, and branch or loop on values only by the functions here.
+`probdet.inference.export` registers the graph's version of those that dispatch on type.
+"""
 
 import sys
+from collections.abc import Callable
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -35,3 +42,46 @@ def detach(array: Array) -> Array:
 def diagonal(matrix: Array) -> Array:
     """(..., D, D) -> (..., D)."""
     return matrix.diagonal(0, -2, -1)
+
+
+def look_up(table: np.ndarray, index: Array) -> Array:
+    """Return `table[index]`, which NumPy would not hand over to a graph's `index`."""
+    return np.asarray(table, like=index)[index]
+
+
+def known_true(condition: Array) -> bool:
+    """Return whether a shortcut may be taken. A graph cannot tell, and takes the long way."""
+    return isinstance(condition, np.bool_) and bool(condition)
+
+
+def row_blocks(count: int, size: int) -> list[slice]:
+    """Split `count` rows into blocks of `size`. A graph's rows count as 0, and stay whole."""
+    if count <= size:
+        return [slice(None)]
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+@singledispatch
+def repeat_until(*state: Array, step: Callable[..., Any], limit: int) -> Any:
+    """Repeat `state, done = step(*state)` until it is done, `limit` times at most; return it."""
+    for _ in range(limit):
+        state, done = step(*state)
+        if done:
+            break
+    return state
+
+
+@singledispatch
+def normal_cdf(z: Array) -> Array:
+    """Return the standard normal distribution function."""
+    from scipy.special import ndtr
+
+    return ndtr(z)
+
+
+@singledispatch
+def normal_quantile(probability: Array) -> Array:
+    """Return the inverse of `normal_cdf`."""
+    from scipy.special import ndtri
+
+    return ndtri(probability)

@@ -16,6 +16,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from probdet.distributions.arrays import normal_cdf, normal_quantile, repeat_until, row_blocks
 from probdet.distributions.base import REGION_LEVELS, BoxDistribution, check_level
 from probdet.distributions.energy import NODES, expected_norm
 
@@ -125,9 +126,9 @@ class EdgeMixture(BoxDistribution):
 
     @cached_property
     def _components(self) -> Components:
-        regime_weight = np.ascontiguousarray(self.regime_weight.T, float)
+        regime_weight = self.regime_weight.T.astype(float, order="C")
         weight, shift, sigma = (
-            np.ascontiguousarray(array.transpose(3, 1, 2, 0), float)
+            array.transpose(3, 1, 2, 0).astype(float, order="C")
             for array in (self.weight, self.shift, self.sigma)
         )
         # Files hold single precision, whose rounding the energy score's quadrature would magnify.
@@ -137,8 +138,7 @@ class EdgeMixture(BoxDistribution):
 
     def _in_blocks(self, method: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
         """Call `method` on a few rows of the mixture and of `arrays` at a time."""
-        starts = range(0, max(len(self), 1), _ROWS_PER_BLOCK)
-        blocks = (slice(start, start + _ROWS_PER_BLOCK) for start in starts)
+        blocks = row_blocks(len(self), _ROWS_PER_BLOCK)
         return np.concatenate(
             [method(self[rows]._components, *(a[rows].T for a in arrays)) for rows in blocks]
         )
@@ -170,22 +170,21 @@ class EdgeMixture(BoxDistribution):
         mean = np.einsum("kmen,kmen->men", weight, shift)
         square = np.einsum("kmen,kmen->men", weight, shift * shift + sigma * sigma)
         moments = np.einsum("min,mjn->ijn", regime_weight[:, None] * mean, mean)
-        moments[range(4), range(4)] = np.einsum("mn,men->en", regime_weight, square)
-        return np.ascontiguousarray((moments + moments.swapaxes(0, 1)).T / 2)
+        of_one_edge = np.einsum("mn,men->en", regime_weight, square)
+        moments = np.where(np.eye(4, dtype=bool)[..., None], of_one_edge, moments)
+        return ((moments + moments.swapaxes(0, 1)) / 2).T.copy()
 
     def edge_cdf(self, boxes: np.ndarray) -> np.ndarray:
         return _cdf_and_density(self._components, (boxes - self.box).T)[0].T
 
     def edge_quantile(self, probability: float | np.ndarray) -> np.ndarray:
-        return self.box + self._in_blocks(_quantile, np.broadcast_to(probability, self.box.shape))
+        return self.box + self._in_blocks(_quantile, probability + np.zeros_like(self.box))
 
     def corner_cdf(self, row: int, corner: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        from scipy.special import ndtr
-
         def by_regime(edge: int, position: np.ndarray) -> np.ndarray:
             error = position[:, None, None] - self.box[row, edge]
             z = (error - self.shift[row, :, edge]) / self.sigma[row, :, edge]
-            return (self.weight[row, :, edge] * ndtr(z)).sum(-1)
+            return (self.weight[row, :, edge] * normal_cdf(z)).sum(-1)
 
         return (by_regime(2 * corner + 1, y) * self.regime_weight[row]) @ by_regime(2 * corner, x).T
 
@@ -198,7 +197,7 @@ class EdgeMixture(BoxDistribution):
     def _level_map(self) -> tuple[np.ndarray, np.ndarray]:
         """Return (N, 3) knots on the Gumbel scale: the regions' levels, and the edges' levels."""
         edges = to_gumbel(self._edge_levels.astype(float))
-        return np.broadcast_to(to_gumbel(np.array(REGION_LEVELS)), edges.shape), edges
+        return to_gumbel(np.array(REGION_LEVELS)) + np.zeros_like(edges), edges
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         check_level(level)
@@ -236,7 +235,7 @@ def from_gumbel(value: np.ndarray) -> np.ndarray:
 
 def _interpolate(x: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Interpolate linearly between each row's knots (N, 3), and with a slope of 1 beyond them."""
-    x = np.broadcast_to(x, len(knots))
+    x = x + np.zeros_like(knots[:, 0])
     passed = ((x[:, None] - knots[:, :-1]) / np.diff(knots)).clip(0, 1)
     return values[:, 0] + (passed * np.diff(values)).sum(1) + x - x.clip(knots[:, 0], knots[:, -1])
 
@@ -256,34 +255,31 @@ def _choose(weights: np.ndarray, uniform: np.ndarray) -> np.ndarray:
 
 def _cdf_and_density(mixture: Components, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each edge's marginal distribution function and density at `error`, all (4, N)."""
-    from scipy.special import ndtr
-
     z = (error - mixture.shift) / mixture.sigma
     weight = mixture.weight * mixture.regime_weight[:, None]
     density = np.einsum("kmen,kmen->en", weight, np.exp(-z * z / 2) / mixture.sigma) / _ROOT_TWO_PI
-    return np.einsum("kmen,kmen->en", weight, ndtr(z)), density
+    return np.einsum("kmen,kmen->en", weight, normal_cdf(z)), density
 
 
 def _quantile(mixture: Components, probability: np.ndarray) -> np.ndarray:
     """Return the (N, 4) errors at `probability` (4, N), by Newton's method within a bracket."""
-    from scipy.special import ndtri
-
-    target = ndtri(probability)
+    target = normal_quantile(probability)
     of_components = mixture.shift + mixture.sigma * target
     low, high = of_components.min((0, 1)), of_components.max((0, 1))
     error = np.einsum("mn,kmen,kmen->en", mixture.regime_weight, mixture.weight, of_components)
-    for _ in range(60):
+
+    def improve(error: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[tuple, np.bool_]:
         cdf, density = _cdf_and_density(mixture, error)
-        probit = ndtri(cdf.clip(_TINY, 1 - 1e-16))  # which is linear where one component rules
+        probit = normal_quantile(cdf.clip(_TINY, 1 - 1e-16))  # linear where one component rules
         done = abs(probit - target) < 1e-6
-        if done.all():
-            break
         low, high = np.where(probit < target, error, low), np.where(probit > target, error, high)
         slope = density * _ROOT_TWO_PI * np.exp(probit * probit / 2)
         step = error - (probit - target) / slope.clip(min=_TINY)
         inside = (low < step) & (step < high)
         error = np.where(done, error, np.where(inside, step, (low + high) / 2))
-    return error.T
+        return (error, low, high), done.all()
+
+    return repeat_until(error, low, high, step=improve, limit=60)[0].T
 
 
 def _tail_shares(mixture: Components) -> np.ndarray:
@@ -305,7 +301,7 @@ def _tail_shares(mixture: Components) -> np.ndarray:
         tail = (weight / (1 + np.exp((1.8 * z).clip(-50, 50)))).sum(1)
         preference = _log_sum(-(reach + _PRICE_OF_A_MISS * tail) / _SOFTNESS)[1]
         tails.append((preference * tail).sum(0))
-    shares = np.array(tails, float) + 1e-9
+    shares = np.stack(tails).astype(float) + 1e-9
     return 4 * (0.9 * shares / shares.sum((0, 1)) + 0.1 / 8).transpose(2, 0, 1)
 
 
@@ -374,7 +370,7 @@ def _regime_information(mixture: Components) -> np.ndarray:
 
     It lies between 0 and log M, so few draws are enough.
     """
-    from scipy.special import entr, ndtri
+    from scipy.special import entr
 
     strata = np.tile((np.arange(_ENTROPY_DRAWS) + 0.5) / _ENTROPY_DRAWS, (2, 4, 1))
     choices, positions = np.random.default_rng(0).permuted(strata, axis=2).mT[..., None]
@@ -382,6 +378,6 @@ def _regime_information(mixture: Components) -> np.ndarray:
     information = entr(mixture.regime_weight).sum(0)
     for regime, share in enumerate(mixture.regime_weight):
         chosen = _choose(mixture.weight[:, regime, None], choices), regime, edge, row
-        for error in mixture.shift[chosen] + mixture.sigma[chosen] * ndtri(positions):
+        for error in mixture.shift[chosen] + mixture.sigma[chosen] * normal_quantile(positions):
             information -= share * entr(mixture.posterior(error)[1]).sum(0) / _ENTROPY_DRAWS
     return information

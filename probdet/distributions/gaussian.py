@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from probdet.distributions.arrays import Array, diagonal, namespace
+from probdet.distributions.arrays import Array, diagonal, namespace, row_blocks
 from probdet.distributions.base import BoxDistribution, check_level
 from probdet.distributions.energy import energy_score
 
@@ -113,10 +113,8 @@ class Gaussian(BoxDistribution):
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the intervals, equally many sigmas wide, that hold as much as the region does."""
         sigma, radius = edge_sigma(self.covariance), self.radius(level)
-        multiple = np.empty(len(self))
-        for start in range(0, len(self), _ROWS_PER_BLOCK):
-            block = slice(start, start + _ROWS_PER_BLOCK)
-            multiple[block] = _cube_with_mass_of_ball(self.covariance[block], radius)
+        blocks = (self.covariance[rows] for rows in row_blocks(len(self), _ROWS_PER_BLOCK))
+        multiple = np.concatenate([_cube_with_mass_of_ball(block, radius) for block in blocks])
         return self.box - multiple[:, None] * sigma, self.box + multiple[:, None] * sigma
 
     def mahalanobis(self, boxes: np.ndarray) -> np.ndarray:

@@ -7,10 +7,11 @@ import numpy as np
 
 from probdet.calibration.certification.intervals import Intervals
 from probdet.calibration.certification.rule import Order, Rule, priority, rank_in_image
+from probdet.calibration.primitives import positions
 from probdet.data.fitted_transform import FittedTransform
 from probdet.errors import InputError
 from probdet.structures import Metadata, Predictions
-from probdet.structures.columns import Id, dense_codes, id_array, positions
+from probdet.structures.columns import Id, dense_codes, id_array
 
 
 class Certificate(FittedTransform, frozen=True, kw_only=True, tag="probdet certificate"):

@@ -105,7 +105,7 @@ class Intervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             accepted: a mask (N,). Only the intervals of format version 1 depend on it.
         """
         if self.level is None:
-            unbounded = np.full(predictions.mean.shape, np.inf)
+            unbounded = np.full_like(predictions.mean, np.inf, float)
             return -unbounded, unbounded
         return nested_intervals(predictions, self.scale, self.level)
 

@@ -1,5 +1,6 @@
 """An acceptance rule: detections are taken in an order, down to a threshold, up to a cap."""
 
+from functools import singledispatch
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ def priority(predictions: Predictions, order: Order) -> np.ndarray:
     return -predictions.extras["hardness"].astype(float)
 
 
+@singledispatch  # an exported graph has its own way to sort
 def rank_in_image(image: np.ndarray, priorities: np.ndarray) -> np.ndarray:
     """Rank the detections within each image.
 

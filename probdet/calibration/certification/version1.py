@@ -11,6 +11,7 @@ import numpy as np
 from probdet.calibration.certification.certificate import Certificate
 from probdet.calibration.certification.intervals import Scale, edge_scales
 from probdet.calibration.certification.rule import priority, rank_in_image
+from probdet.distributions.arrays import look_up
 from probdet.structures import Predictions
 from probdet.structures.columns import Id, dense_codes
 
@@ -37,7 +38,7 @@ class ConformalIntervals(msgspec.Struct, frozen=True, forbid_unknown_fields=True
         image = dense_codes(predictions.image_id)
         in_image = np.bincount(image, accepted)[image].clip(min=1)
         rank = np.ceil(self.coverage * (len(self.scores) + in_image) - 1e-9).astype(int)
-        quantile = np.append(self.scores, np.inf)[(rank - 1).clip(max=len(self.scores))]
+        quantile = look_up(np.append(self.scores, np.inf), (rank - 1).clip(max=len(self.scores)))
         reach = quantile[:, None] * edge_scales(predictions, self.scale)
         return predictions.mean - reach, predictions.mean + reach
 

@@ -206,7 +206,7 @@ def _mixture(
     detections: Detections, outputs: np.ndarray, edge_levels: np.ndarray | None = None
 ) -> EdgeMixture:
     """Return the mixture over corners that the outputs (O, 4, N) stand for."""
-    size, margin = np.array([detections.edge_size.T, detections.margin.T], np.float32)
+    size, margin = detections.size_and_margin()
     mixture = _components(outputs, size, margin)
     mixture.shift[:, :, :2] *= -1  # outward is left and up for the first two edges
     return EdgeMixture.from_components(detections.box, mixture, edge_levels)

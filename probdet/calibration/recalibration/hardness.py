@@ -126,7 +126,7 @@ def _inputs(
     trained: np.ndarray | None,
 ) -> np.ndarray:
     """Return the box model's inputs (F, 4, N) with two more among the basic ones."""
-    added = np.zeros((2, *inputs.shape[1:]), np.float32)
+    added = np.zeros((2, *inputs.shape[1:]), np.float32, like=inputs)
     added[0] = np.log(edge_sigma(covariance) / detections.edge_size).T + 2
     if trained is not None:  # how far it departs from the score
         added[1] = (logit(trained.astype(float)) + score_logit).clip(-6, 6) / 2

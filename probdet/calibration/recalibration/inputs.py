@@ -12,11 +12,12 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from probdet.calibration.primitives import add_pair_sums, nearby_pairs, positions
 from probdet.calibration.recalibration.score_map import logit
+from probdet.distributions.arrays import known_true
 from probdet.structures import Classes, Images, Predictions
 from probdet.structures.boxes import area, intersection
-from probdet.structures.columns import Columns, dense_codes, positions
-from probdet.structures.overlaps import nearby_pairs
+from probdet.structures.columns import Columns, dense_codes
 
 OUTWARD = np.array([-1.0, -1, 1, 1])
 
@@ -64,8 +65,14 @@ class Detections(Columns):
         """(N, 4), how many pixels each edge lies inside the image's border."""
         return np.hstack([self.box[:, :2], self.image_size - self.box[:, 2:]])
 
+    def size_and_margin(self) -> np.ndarray:
+        """Return `edge_size` and `margin` as the networks take them: (2, 4, N) float32."""
+        return np.array([self.edge_size.T, self.margin.T], np.float32, like=self.box)
+
     def blocks(self) -> list[np.ndarray]:
         """Return the rows in blocks of a few whole images."""
+        if len(self.image) <= _ROWS_PER_BLOCK:
+            return [np.arange(len(self.image))]
         order = np.argsort(self.image, kind="stable")
         image = self.image[order]
         starts = np.unique(image.searchsorted(image[::_ROWS_PER_BLOCK]))
@@ -97,10 +104,10 @@ class UsualSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def fill_in(self, detections: Detections) -> Detections:
         """Return the detections of some whole images, with a guess for each unknown size."""
         unknown = detections.image_size == 0
-        if not unknown.any():
+        if known_true(~unknown.any()):
             return detections
         images, image = np.unique(detections.image, return_inverse=True)
-        extent = np.zeros((len(images), 2))
+        extent = np.zeros((len(images), 2), like=images)
         np.maximum.at(extent, image, detections.box[:, 2:])
         guess, certainty = np.stack([self._guess(axis, extent[:, axis]) for axis in (0, 1)], -1)
         return detections.replace(
@@ -112,14 +119,15 @@ class UsualSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """Return (2, I): the likeliest length, given how far the boxes reach, and its chance."""
         extent, other = extent[:, None], 1 - sum(self.shares[axis])
         # The last column stands for any other size, whose border is taken to be far away.
-        lengths = np.hstack([np.tile(self.lengths[axis], (len(extent), 1)), 2 * abs(extent) + 640])
+        usual = np.array([*self.lengths[axis], 0])
+        lengths = np.where(usual > 0, usual, 2 * abs(extent) + 640)
         # Boxes may end anywhere, but often near the border, or exactly on it if they are clipped.
         gap = (lengths - extent) / lengths
         likelihood = 20 * np.exp(-abs(gap) / 0.015) + (gap > 0) + 200 * (abs(gap) < 2e-5)
         posterior = likelihood * [*self.shares[axis], max(other, 0.01)]
         best = posterior.argmax(1)
         chance = posterior.max(1) / posterior.sum(1) * (best < lengths.shape[1] - 1)
-        return np.stack([lengths[np.arange(len(extent)), best], chance])
+        return np.stack([np.take_along_axis(lengths, best[:, None], 1)[:, 0], chance])
 
 
 class InputSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -153,7 +161,7 @@ class InputSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def detections(self, predictions: Predictions, classes: Classes) -> Detections:
         """Return the columns of `predictions` that the inputs are made from."""
-        size = np.zeros((len(predictions), 2))
+        size = np.zeros_like(predictions.mean[:, :2], float)
         if self.uses_image_sizes and (images := predictions.metadata.images):
             row = positions(predictions.image_id, images.id)
             size += np.stack([images.width, images.height], 1)[row] * (row >= 0)[:, None]
@@ -163,7 +171,7 @@ class InputSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             score=predictions.score,
             box=predictions.mean,
             image_size=size,
-            size_certainty=np.ones(size.shape),
+            size_certainty=np.ones_like(size),
             covariance=predictions.covariance if self.uses_covariance else None,
         )
 
@@ -182,8 +190,8 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
     Returns:
         (F, 4, N) in single precision, each row of about unit size.
     """
-    inputs = np.zeros((INPUTS, 4, len(detections)), np.float32)
-    size, margin = np.array([detections.edge_size.T, detections.margin.T], np.float32)
+    inputs = np.zeros((INPUTS, 4, len(detections.box)), np.float32, like=detections.box)
+    size, margin = detections.size_and_margin()
     score = detections.score.clip(min=least_score)
     inputs[CONSTANT] = 1
     inputs[SIZE_ACROSS] = np.log(size / 64)
@@ -198,7 +206,7 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
     # The weakest score shows whether a missing neighbour was never there, or may have been dropped.
     counted = detections.score >= least_score
     image = np.unique(detections.image, return_inverse=True)[1]
-    weakest = np.ones(len(detections))
+    weakest = np.ones_like(score, float)
     np.minimum.at(weakest, image, score)
     inputs[WEAKEST_SCORE] = 2 * weakest[image] - 1
     same_class = np.unique(image * (1 << 31) + detections.label, return_inverse=True)[1]
@@ -222,11 +230,14 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
     sums = _neighbour_sums(detections, np.where(counted, detections.score, 0))
     total = sums[:, :1]
     signed, absolute = sums[:, 1:5] / (total + 0.003), sums[:, 5:] / (total + 0.003)
-    by_kind = inputs[_OWN_INPUTS:].reshape(4, _NEIGHBOUR_KINDS, 4, -1)
-    by_kind[0] = np.log1p(100 * total) / 2
-    by_kind[1] = 2 * signed
-    by_kind[2] = np.tanh(10 * signed)
-    by_kind[3] = np.log1p(100 * absolute) / 2
+    facts = (
+        np.log1p(100 * total) / 2,
+        2 * signed,
+        np.tanh(10 * signed),
+        np.log1p(100 * absolute) / 2,
+    )
+    for first, by_kind in zip(range(_OWN_INPUTS, INPUTS, _NEIGHBOUR_KINDS), facts, strict=True):
+        inputs[first : first + _NEIGHBOUR_KINDS] = by_kind
     return inputs
 
 
@@ -236,12 +247,10 @@ def _neighbour_sums(detections: Detections, score: np.ndarray) -> np.ndarray:
     Returns:
         (kinds, 9, N): the weights, then the four edges' offsets from ours, then their magnitudes.
     """
-    from scipy.sparse import csr_array
-
-    count, label, image = len(detections), detections.label, detections.image
+    label, image = detections.label, detections.image
     box, score = detections.box.astype(np.float32), score.astype(np.float32)
     box_area, unit = area(box).clip(min=1e-6), (OUTWARD / detections.edge_size).astype(np.float32)
-    sums = np.zeros((_NEIGHBOUR_KINDS, count, 9), np.float32)
+    sums = np.zeros((_NEIGHBOUR_KINDS, len(box), 9), np.float32, like=box)
     for ours, theirs in nearby_pairs(detections.box, image, detections.box, image):
         our_box, their_box = box.take(ours, 0), box.take(theirs, 0)
         shared = intersection(our_box, their_box) * (ours != theirs)
@@ -259,15 +268,8 @@ def _neighbour_sums(detections: Detections, score: np.ndarray) -> np.ndarray:
             (their_score > score[ours]) * their_score * their_score * close,  # stronger boxes
             other * ours_inside,  # whatever else may hide ours
         )
-        values = np.ones((len(ours), 9), np.float32)
+        values = np.ones((len(ours), 9), np.float32, like=ours)
         values[:, 1:5] = offset = ((their_box - our_box) * unit.take(ours, 0)).clip(-1, 3)
         values[:, 5:] = abs(offset)
-        # One sparse matrix sums them all. It has a row for each kind and each detection.
-        pairs = np.arange(len(ours), dtype=np.int32)
-        first_pair = (
-            ours.searchsorted(np.arange(count)) + len(ours) * np.arange(len(weights))[:, None]
-        )
-        row_starts = np.append(first_pair, len(weights) * len(ours)).astype(np.int32)
-        matrix = np.concatenate(weights), np.tile(pairs, len(weights)), row_starts
-        sums += (csr_array(matrix, (first_pair.size, len(ours))) @ values).reshape(sums.shape)
-    return np.ascontiguousarray(sums.swapaxes(1, 2))
+        add_pair_sums(sums, ours, weights, values)
+    return sums.swapaxes(1, 2).copy()

@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 
 from probdet.calibration.recalibration.inputs import BASIC_INPUTS
+from probdet.distributions.arrays import look_up
 from probdet.structures.columns import Columns
 
 FOLDS = 4
@@ -228,9 +229,9 @@ def _forward(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the outputs (O, 4, N), and the two hidden layers (H, 4N)."""
     flat = inputs.reshape(len(inputs), -1)
-    first = weights["first"] @ flat
-    by_edge = first.reshape(len(first), 4, len(label))
-    by_edge += np.ascontiguousarray(weights["classes"][label].T)[:, None]
+    by_edge = (weights["first"] @ flat).reshape(len(weights["first"]), 4, len(label))
+    by_edge += look_up(weights["classes"], label).T.copy()[:, None]
+    first = by_edge.reshape(len(by_edge), -1)
     second = weights["second"] @ np.maximum(first, 0, out=first)
     outputs = weights["output"] @ np.maximum(second, 0, out=second)
     outputs += weights["linear"] @ flat

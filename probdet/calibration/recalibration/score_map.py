@@ -75,13 +75,12 @@ def with_score(
     The other classes fall in proportion when it falls, and background takes up the difference.
     When it rises under a softmax, all other entries give way in proportion.
     """
-    rows = np.arange(len(probs))
-    old = probs[rows, label].astype(float)
+    old = np.take_along_axis(probs, label[:, None], 1)[:, 0].astype(float)
     factor = np.minimum(score / old.clip(min=1e-30), 1)
     if softmax:
         factor = np.where(score > old, (1 - score) / (1 - old).clip(min=1e-30), factor)
     result = probs * factor.astype(np.float32)[:, None]
-    result[rows, label] = score
+    np.put_along_axis(result, label[:, None], score[:, None], 1)
     if softmax:
         result[:, -1] = (1 - np.einsum("nk->n", result[:, :-1])).clip(min=0)
     return result

@@ -10,15 +10,16 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
+from probdet.calibration.primitives import nearby_pairs, positions, reduce_pairs
 from probdet.calibration.recalibration.calibration import Calibration
 from probdet.calibration.recalibration.hardness import Order
 from probdet.calibration.recalibration.inputs import OUTWARD
 from probdet.calibration.recalibration.score_map import logit, sigmoid
+from probdet.distributions.arrays import look_up
 from probdet.distributions.moments import scale_covariance
 from probdet.structures import Predictions
 from probdet.structures.boxes import area, intersection
-from probdet.structures.columns import Id, dense_codes, id_array, positions
-from probdet.structures.overlaps import nearby_pairs
+from probdet.structures.columns import Id, dense_codes, id_array
 from probdet.structures.predictions import COVARIANCE_SUFFIX
 
 # A calibration's digest depends on the order of its fields.
@@ -81,7 +82,8 @@ class CovarianceCalibrator(msgspec.Struct, frozen=True, forbid_unknown_fields=Tr
             given,
             given.mean(1, keepdims=True),
         ]
-        offset = np.append(self.class_offsets, 0)[positions(category_id, id_array(self.classes))]
+        label = positions(category_id, id_array(self.classes))
+        offset = look_up(np.append(self.class_offsets, 0), label)
         return np.exp((offset[:, None] + _weighted_sum(self.weights, terms)).clip(-12, 12))
 
 
@@ -104,7 +106,7 @@ class LinearHardness(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return trained
         if self.winner != "fitted":
             return sigmoid(-score_logit)
-        size, zero = inputs.log_size.mean(1), np.zeros(len(score_logit))
+        size, zero = inputs.log_size.mean(1), np.zeros_like(score_logit)
         terms = [
             zero + 1,
             inputs.confidence,
@@ -171,25 +173,18 @@ def _weighted_sum(weights: list[float], terms: list[np.ndarray]) -> Any:
 def _linear_inputs(predictions: Predictions) -> LinearInputs:
     box, score = predictions.mean, predictions.score
     image, label = dense_codes(predictions.image_id), dense_codes(predictions.category_id)
-    group = dense_codes(image * (label.max(initial=0) + 1) + label)
-    box_area, sums, peaks = (
-        area(box).clip(min=1e-9),
-        np.zeros((len(box), 5)),
-        np.zeros((len(box), 3)),
-    )
+    group, box_area = dense_codes(image * (1 << 31) + label), area(box).clip(min=1e-9)
+    sums, peaks = np.zeros((len(box), 5), like=box), np.zeros((len(box), 3), like=box)
     for ours, theirs in nearby_pairs(box, group, box, group):
-        shared = intersection(box.take(ours, 0), box.take(theirs, 0))
-        real = np.flatnonzero((shared > 0) & (ours != theirs))
-        ours, theirs, shared = ours[real], theirs[real], shared[real]
+        our_box, their_box = box.take(ours, 0), box.take(theirs, 0)
+        shared = intersection(our_box, their_box) * (ours != theirs)
         weight = shared / (box_area[ours] + box_area[theirs] - shared) * score[theirs]
-        starts, scored = np.flatnonzero(np.diff(ours, prepend=-1)), shared * score[theirs]
-        distance = abs(box[ours] - box[theirs]) * weight[:, None]
+        distance, scored = abs(our_box - their_box) * weight[:, None], shared * score[theirs]
         rival = weight * (score[theirs] > score[ours])
-        sums[ours[starts]] = np.add.reduceat(np.column_stack([weight, distance]), starts)
-        peaks[ours[starts]] = np.maximum.reduceat(
-            np.column_stack([rival, scored / box_area[ours], scored / box_area[theirs]]), starts
-        )
-    log_sigma = np.zeros(box.shape)
+        reduce_pairs(sums, ours, np.hstack([weight[:, None], distance]), np.add)
+        shares = np.stack([rival, scored / box_area[ours], scored / box_area[theirs]], 1)
+        reduce_pairs(peaks, ours, shares, np.maximum)
+    log_sigma = np.zeros_like(box)
     if predictions.sigma is not None:
         log_sigma = np.log(predictions.sigma.clip(min=0.01))
     return LinearInputs(
