@@ -24,11 +24,13 @@ HTML_REPORT = "an HTML report"
 MARKDOWN_TABLE = "a comparison in Markdown"
 PLOT = "a plot"
 DRAWING = "a drawing"
+DRAWN_VIDEO = "a drawn video"
 OTHER = "other data"
 
 PREDICTION_COLUMNS = ("image_id", "category_id", "bbox", "score")
 PARQUET_START = b"PAR1"
 PLOT_CREATOR = "probdet plot"  # in a plot's metadata, which tells it from the user's own figures
+VIDEO_CREATOR = "probdet draw"  # likewise, in a drawn video's
 DRAWING_SUFFIX = ".drawn.jpg"
 
 _SAMPLE_BYTES = 1 << 16
@@ -71,11 +73,20 @@ def kind_of(path: Path) -> str:
         return DRAWING
     if re.match(_PICTURE_START, start) and PLOT_CREATOR.encode() in path.read_bytes():
         return PLOT
+    if start[4:8] == b"ftyp" and VIDEO_CREATOR.encode() in _end_of(path):
+        return DRAWN_VIDEO
     # ONNX is a protocol buffer: the producer comes first, and probdet's metadata last.
-    if re.match(rb"(?s)\x08.\x12\x07pytorch", start) and b"\n\x07probdet\x12" in path.read_bytes():
+    is_onnx = re.match(rb"(?s)\x08.\x12\x07(pytorch|probdet)", start)
+    if is_onnx and b"\n\x07probdet\x12" in path.read_bytes():
         return ONNX_MODEL
     matches = (kind for kind, pattern in _BY_START.items() if re.match(pattern, start, re.DOTALL))
     return next(matches, OTHER)
+
+
+def _end_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _SAMPLE_BYTES, 0))
+        return file.read()
 
 
 def _parquet_kind(path: Path) -> str:

@@ -1,6 +1,11 @@
 """Options of the commands that run a network."""
 
+import atexit
+import gc
+import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,8 +13,10 @@ if TYPE_CHECKING:
     from probdet.inference.predictor import Predictor
 
 
-def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, or detr-r50")
+def add_model(parser: ArgumentParser, other: str = "an exported .onnx file") -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help=f"a run folder, a checkpoint, detr-r50, or {other}"
+    )
 
 
 def add_corruption(parser: ArgumentParser) -> None:
@@ -48,6 +55,11 @@ def add_predictor(parser: ArgumentParser) -> None:
         metavar="N",
         help="runs of Monte Carlo dropout to mix; 10 is usual",
     )
+    add_steps(group)
+
+
+def add_steps(group: Any) -> None:
+    """Add the options that say which config, calibrations and certificate a model runs with."""
     group.add_argument(
         "--calibration",
         metavar="F",
@@ -69,6 +81,20 @@ def add_predictor(parser: ArgumentParser) -> None:
     )
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Spare the collector's passes over PyTorch's million objects, on import and again on exit."""
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        gc.unfreeze()  # they are now in the oldest generation, which is seldom looked at
+
+
+@_without_garbage_collection()
 def predictor(args: Namespace) -> "Predictor":
     """Load the model that the command's arguments name."""
     from probdet.inference.predictor import Predictor
@@ -105,6 +131,11 @@ def add_launch(parser: ArgumentParser) -> None:
     group.add_argument("--num-machines", type=int, default=1, help="default: 1")
     group.add_argument("--machine-rank", type=int, default=0, help="this machine's number, from 0")
     group.add_argument("--dist-url", default="auto", help="tcp://HOST:PORT of machine 0")
+
+
+def has_several_processes(args: Namespace) -> bool:
+    """Return whether the arguments, or torchrun, ask for more than this one process."""
+    return max(args.num_gpus, args.num_machines, int(os.environ.get("WORLD_SIZE", 1))) > 1
 
 
 def placement(args: Namespace) -> "Placement":

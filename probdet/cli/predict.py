@@ -6,6 +6,7 @@ writes them all, and an interrupted run goes on where it stopped when the comman
 examples:
   probdet predict detr-r50 photo.jpg
   probdet predict output/run test.json --images images/ --out predictions.parquet
+  probdet predict model.onnx clip.mp4 --out predictions.parquet
 """
 
 from argparse import ArgumentParser, Namespace
@@ -13,12 +14,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from probdet import file_kinds
-from probdet.cli import model_options, options
+from probdet.cli import model_options, options, registered
 from probdet.cli.streams import guarded_streams
+from probdet.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from probdet.data.sources import ImageSource
     from probdet.structures import Predictions
 
 _INTERVAL_LEVEL = 0.9
@@ -31,13 +34,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "source",
         nargs="+",
         metavar="SOURCE",
-        help="image files, a folder of them, or an annotation file",
+        help="image files, a folder of them, videos, an annotation file or a registered dataset",
     )
     parser.add_argument(
         "--out", metavar="F", help="the .parquet or .json file to write (default: print a table)"
     )
     options.add_score_threshold(parser, "keep all with --out, and print those from 0.5")
     options.add_images(parser)
+    registered.add_import(parser)
     model_options.add_predictor(parser)
     parser.add_argument("--severity", type=int, help="apply ImageNet-C corruptions, from 1 to 5")
     model_options.add_corruption(parser)
@@ -50,6 +54,8 @@ def run(args: Namespace) -> int:
     options.check_outputs(args, out=file_kinds.PREDICTIONS)
     if args.out:
         prediction_format(args.out)
+    if not model_options.has_several_processes(args):
+        return _predict(args)
 
     from probdet.engine.launch import launch
 
@@ -58,20 +64,19 @@ def run(args: Namespace) -> int:
 
 
 def _predict_in_process(args: Namespace) -> int:
-    with guarded_streams(vars(args)):  # with several devices, this is a new process
+    with guarded_streams(vars(args)):  # this may be a new process
         return _predict(args)
 
 
 def _predict(args: Namespace) -> int:
     from probdet.data.corruptions import Corruption
-    from probdet.data.sources import find_source
     from probdet.inference.processes import process_rank
     from probdet.inference.resumable import predict_to_file
     from probdet.inference.streaming import predict_in_memory
 
     corrupted = args.severity is not None or args.corruption
     corruption = Corruption(args.severity, args.corruption) if corrupted else None
-    source, predictor = find_source(args.source, args.images), model_options.predictor(args)
+    source, predictor = _source(args), model_options.predictor(args)
     if not args.out:
         predictions = predict_in_memory(predictor, source, corruption)
         if process_rank() == 0:
@@ -87,6 +92,21 @@ def _predict(args: Namespace) -> int:
         f"Wrote {outcome.detections} detections on {outcome.images} images to {args.out}{skipped}."
     )
     return int(outcome.skipped > 0)
+
+
+def _source(args: Namespace) -> "ImageSource":
+    from probdet.data.sources import ImageSource, find_source
+    from probdet.data.video import VideoSource, is_video
+    from probdet.structures import GroundTruth
+
+    gt, folder = registered.resolve_dataset(args.source[0], args.images, args.imports)
+    if isinstance(gt, GroundTruth):
+        if len(args.source) > 1:
+            raise InputError(f"{args.source[0]} is a dataset, so give no other source with it.")
+        return ImageSource.of(gt, folder)
+    if any(map(is_video, args.source)):
+        return VideoSource.find(args.source)
+    return find_source(args.source, args.images)
 
 
 def detection_table(predictions: "Predictions") -> str:

@@ -1,5 +1,6 @@
 """Running trained detectors: prediction, merging and export.
 
-`predictor`, `steps`, `outputs`, `streaming`, `resumable`, `processes` and `sweep` work with any
-back end, and import neither PyTorch nor Detectron2. The other modules are the PyTorch back end.
+`torch_backend` runs PyTorch models, with `loading`, `preprocessing`, `roi_align` and `merging`.
+`onnx_backend` runs the graphs that `export` writes. The other modules work with either back end,
+and import neither PyTorch nor Detectron2.
 """

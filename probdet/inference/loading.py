@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
+from torch.overrides import TorchFunctionMode
 
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike
@@ -23,6 +24,17 @@ class Member(NamedTuple):
     cfg: CfgNode
 
 
+class _NoRandomWeights(TorchFunctionMode):
+    """Skips the drawing of first weights, for a model whose every weight is about to be loaded."""
+
+    _DRAWS = frozenset({"uniform_", "normal_", "kaiming_uniform_"})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def load_checkpoints(names: Sequence[PathLike]) -> list[Checkpoint]:
     """Read the checkpoints of an ensemble's members, which must have the same classes."""
     checkpoints = [Checkpoint.load_trained(name) for name in names]
@@ -35,7 +47,8 @@ def load_member(checkpoint: Checkpoint, device: str | None, options: Sequence[An
     """Build a checkpoint's network on `device`, with KEY VALUE `options` set in its config."""
     cfg = override(checkpoint.cfg.clone(), options)
     cfg.MODEL.DEVICE = device or cfg.MODEL.DEVICE
-    model = build_detector(cfg, checkpoint.classes)
+    with _NoRandomWeights():
+        model = build_detector(cfg, checkpoint.classes)
     weights_of(checkpoint).load_into(model)
     return Member(model, cfg)
 

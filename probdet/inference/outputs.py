@@ -31,18 +31,35 @@ def to_predictions(
     Returns:
         N detections. Any other field but masks and keypoints is an extra column, without "pred_".
     """
-    assert metadata.classes is not None
-    columns = {}
-    for name, field in instances.get_fields().items():
-        if name in _UNUSED_FIELDS:
-            continue
-        column = getattr(field, "tensor", field).cpu().numpy()
-        if name == "pred_covariances" or name.endswith(COVARIANCE_SUFFIX):
-            column = (column.astype(np.float64) + column.mT) / 2  # float32 is not quite symmetric
-        columns[name.removeprefix("pred_")] = column
-
+    columns = {
+        name.removeprefix("pred_"): getattr(field, "tensor", field).cpu().numpy()
+        for name, field in instances.get_fields().items()
+        if name not in _UNUSED_FIELDS
+    }
     height, width = instances.image_size
-    image = Images.of([image_id], [file_name], [width], [height])
+    return columns_to_predictions(columns, (width, height), metadata, image_id, file_name)
+
+
+def columns_to_predictions(
+    columns: dict[str, np.ndarray],
+    size: tuple[int, int],
+    metadata: Metadata,
+    image_id: Id,
+    file_name: str,
+) -> Predictions:
+    """Convert one image's detections from arrays.
+
+    Args:
+        columns: `boxes`, `scores` and `classes`; perhaps `probs` and `covariances`; and any extras.
+        size: the image's (width, height). The other arguments are as for `to_predictions`.
+    """
+    assert metadata.classes is not None
+    columns = dict(columns)
+    for name, column in columns.items():
+        if name == "covariances" or name.endswith(COVARIANCE_SUFFIX):  # float32 is not symmetric
+            columns[name] = (column.astype(np.float64) + column.mT) / 2
+
+    image = Images.of([image_id], [file_name], [size[0]], [size[1]])
     return Predictions(
         image_id=image.id.repeat(len(columns["scores"])),
         category_id=metadata.classes.id_column[columns.pop("classes")],

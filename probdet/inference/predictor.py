@@ -10,18 +10,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload
 
 import numpy as np
 
 from probdet.calibration import Calibration, Certificate, FittedTransform
 from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import ImageLike, read_image
+from probdet.errors import InputError
 from probdet.files import PathLike
+from probdet.inference.batches import from_tensor, is_batch
 from probdet.inference.steps import stored_calibration, with_precision
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import Id
 from probdet.structures.predictions import Activation
+from probdet.threads import map_ahead
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
@@ -50,7 +53,7 @@ class Backend(Protocol):
     def predict(
         self, inputs: Any, size: tuple[int, int], metadata: Metadata, image_id: Id, file_name: str
     ) -> Predictions:
-        """Return one image's uncalibrated detections, best first.
+        """Return one image's detections, best first, before the predictor's steps.
 
         Args:
             inputs: what `prepare` returned.
@@ -74,6 +77,7 @@ class Predictor:
 
     Attributes:
         metadata: what its predictions will say of the model, such as its name and its classes.
+        raw_metadata: the same, before any calibration or certificate.
 
     Example:
         >>> predictor = probdet.Predictor.load("detr-r50")  # doctest: +SKIP
@@ -104,7 +108,7 @@ class Predictor:
         self.backend: Backend = backend
         self.steps, self.training_images = steps, training_images
         self._marked_steps = with_precision(steps, metadata, backend.precision)
-        self.metadata = self._raw_metadata = replace(metadata, activation=backend.activation)
+        self.metadata = self.raw_metadata = replace(metadata, activation=backend.activation)
         for step in self._marked_steps:
             self.metadata = step.describe(self.metadata)
 
@@ -125,7 +129,8 @@ class Predictor:
         """Load a trained model, with the calibration that it holds.
 
         Args:
-            model: a run folder, a checkpoint or a built-in name. Several make an ensemble.
+            model: a run folder, a checkpoint, a built-in name or an exported .onnx file. Several
+                make an ensemble.
             device: such as "cpu" or "cuda:0". The default is a GPU if there is one.
             precision: "fp32", "bf16" or "fp16". Boxes and covariances are float32 in any case.
                 A device without instructions for it runs in "fp32", with a warning.
@@ -138,21 +143,52 @@ class Predictor:
         Returns:
             A predictor to call on images.
         """
+        models = [model] if isinstance(model, str | OsPathLike) else model
+        later_steps: list[FittedTransform] = []
+        if calibration:
+            later_steps.append(Calibration.load(calibration))
+        if certificate:
+            later_steps.append(Certificate.load(certificate))
+
+        if graphs := [name for name in models if Path(name).suffix.lower() == ".onnx"]:
+            if len(models) > 1 or merge != "nms" or dropout_runs or options:
+                raise InputError(
+                    f"{graphs[0]} runs only alone and as it was exported. For an ensemble, "
+                    "`merge`, `dropout_runs` or `options`, give the original model."
+                )
+            return cls._load_graph(graphs[0], device, precision, raw, later_steps)
+
         from probdet.inference.loading import ensemble_metadata, load_checkpoints, load_member
 
-        checkpoints = load_checkpoints([model] if isinstance(model, str | OsPathLike) else model)
+        checkpoints = load_checkpoints(models)
         members = [load_member(checkpoint, device, options) for checkpoint in checkpoints]
         metadata = ensemble_metadata(checkpoints, merge, dropout_runs, options)
         steps = []
         if not raw:
             steps += stored_calibration(checkpoints[0].calibration, checkpoints[0].source, metadata)
-        if calibration:
-            steps.append(Calibration.load(calibration))
-        if certificate:
-            steps.append(Certificate.load(certificate))
         training_images = Fingerprints.union([each.training_images for each in checkpoints])
         settings = {"merge": merge, "dropout_runs": dropout_runs, "precision": precision}
-        return cls(members, metadata, steps, training_images, **settings)
+        return cls(members, metadata, [*steps, *later_steps], training_images, **settings)
+
+    @classmethod
+    def _load_graph(
+        cls,
+        path: PathLike,
+        device: str | None,
+        precision: str,
+        raw: bool,
+        steps: Sequence[FittedTransform],
+    ) -> Self:
+        from probdet.inference.onnx_backend import OnnxBackend
+
+        backend = OnnxBackend(path, device, precision)
+        metadata = backend.description.metadata
+        if raw and metadata.applied.keys() & {"calibration", "certificate"}:
+            raise InputError(
+                f"{path} has a calibration or a certificate built in. Export the model with `raw` "
+                "and neither of those to get its raw detections."
+            )
+        return cls(backend, metadata, steps, backend.description.training_images)
 
     @classmethod
     def of(
@@ -168,21 +204,41 @@ class Predictor:
 
         return cls([Member(copy.deepcopy(model), cfg)], metadata, steps, training_images)
 
-    def __call__(self, image: ImageLike, image_id: Id | None = None) -> Predictions:
-        """Detect the objects in one image.
+    @overload
+    def __call__(self, image: ImageLike, image_id: Id | None = None) -> Predictions: ...
+
+    @overload
+    def __call__(
+        self, image: list[Any] | tuple[Any, ...], image_id: Sequence[Id] | None = None
+    ) -> list[Predictions]: ...
+
+    def __call__(self, image: Any, image_id: Any = None) -> Predictions | list[Predictions]:
+        """Detect the objects in one image, or in each of several.
 
         Args:
-            image: a file, a PIL image or an (H, W, 3) uint8 RGB array.
-            image_id: the id that the result gives the image. The default is the file's name, or 0.
+            image: a file, a PIL image, an (H, W, 3) uint8 RGB array, or a (3, H, W) tensor of uint8
+                or from 0 to 1. Several come as a list, or as an array or a tensor with four axes.
+            image_id: the id that the result gives the image, or a list of ids for several. The
+                default is the file's name, or else the image's position, from 0.
 
         Returns:
-            The detections, best first, with corners in pixels of `image`.
+            The detections, best first, with corners in pixels of `image`. For several images, a
+            list with each one's, which are the same as it would get alone.
         """
-        file_name = Path(image).name if isinstance(image, str | Path) else ""
-        if image_id is None:
-            image_id = file_name or 0
-        pixels = read_image(image, scaling=self.backend.sixteen_bit_scaling)
-        return self.run(self.prepare(pixels), image_id, file_name)
+        if not is_batch(image):
+            return self.run(self._read(image), *_id_and_name(image, image_id, 0))
+        ids = [None] * len(image) if image_id is None else image_id
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not is_batch(ids) or len(ids) != len(image):
+            raise InputError(f"`image_id` must list an id for each of the {len(image)} images.")
+        return [
+            self.run(prepared, *_id_and_name(image[position], ids[position], position))
+            for position, prepared in enumerate(map_ahead(self._read, image))
+        ]
+
+    def _read(self, image: Any) -> PreparedImage:
+        pixels = read_image(from_tensor(image), scaling=self.backend.sixteen_bit_scaling)
+        return self.prepare(pixels)
 
     def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> PreparedImage:
         """Do the part of a call that can run in another thread.
@@ -201,7 +257,7 @@ class Predictor:
     def run(self, image: PreparedImage, image_id: Id, file_name: str) -> Predictions:
         """Do the rest of a call: run the network, and apply calibrations and certificates."""
         predictions = self.backend.predict(
-            image.inputs, (image.width, image.height), self._raw_metadata, image_id, file_name
+            image.inputs, (image.width, image.height), self.raw_metadata, image_id, file_name
         )
         if image.is_training_image:
             predictions = predictions.with_metadata(trained_on=predictions.metadata.images)
@@ -222,3 +278,9 @@ class Predictor:
     def detect(self, image: PreparedImage) -> "list[Candidates]":
         """Return a PyTorch model's raw detections in each run, with its head's features."""
         return cast("TorchBackend", self.backend).detect(image.inputs, (image.width, image.height))
+
+
+def _id_and_name(image: Any, given_id: Id | None, position: int) -> tuple[Id, str]:
+    """Return the id and the file name by which a result knows an image."""
+    file_name = Path(image).name if isinstance(image, str | Path) else ""
+    return (file_name or position) if given_id is None else given_id, file_name

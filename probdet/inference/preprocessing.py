@@ -6,20 +6,7 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch.nn.functional import interpolate
 
-
-def input_size(cfg: CfgNode, height: int, width: int) -> tuple[int, int]:
-    """Return the (height, width) to which the model resizes an image of this size.
-
-    Detectron2 rounds the longer side to the nearest pixel, and transformers rounds it down.
-    """
-    shortest, longest = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    if not shortest:
-        return height, width
-    scale = min(shortest / min(height, width), longest / max(height, width))
-    short, long = sorted((height * scale, width * scale))
-    short = max(int(short + 0.5), 1)
-    long = int(long + (1e-6 if cfg.INPUT.SIZE_ROUNDING == "down" else 0.5))
-    return (short, long) if height <= width else (long, short)
+from probdet.inference.sizes import ResizeRule
 
 
 def to_tensor(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
@@ -30,7 +17,7 @@ def to_tensor(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
 
 def network_input(cfg: CfgNode, pixels: np.ndarray, device: torch.device) -> torch.Tensor:
     """Return (H, W, 3) uint8 RGB `pixels` as the model's resized (3, H', W') input."""
-    height, width = input_size(cfg, *pixels.shape[:2])
+    height, width = map(int, ResizeRule.of(cfg).resized(*pixels.shape[:2]))
     if device.type == "cuda":  # where Pillow would take nearly as long as the network
         return _resized_as_by_pillow(to_tensor(cfg, pixels).to(device), height, width)
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)

@@ -16,6 +16,7 @@ from probdet.data import read_predictions, write_predictions
 from probdet.data.corruptions import Corruption
 from probdet.data.io import prediction_format
 from probdet.data.sources import ImageSource
+from probdet.data.video import VideoSource
 from probdet.errors import InputError, first_few
 from probdet.files import PathLike, check_outputs, locked, real_path, writing
 from probdet.inference.outputs import join_metadata, join_predictions
@@ -135,8 +136,9 @@ def _remove_blocks(folder: Path) -> None:
 def _digest(job: str, block: ImageSource) -> str:
     """Return a name that changes with the job or any image file, so no stale block is reused."""
     stamps: list[object] = []
+    is_video = isinstance(block, VideoSource)
     for name in block.images.file_name:
-        path = block.folder.absolute() / name
+        path = block.folder.absolute() / (Path(name).parent if is_video else name)
         status = path.stat() if path.exists() else None
         stamps.append((path, status.st_size, status.st_mtime_ns) if status else path)
     return hashlib.sha256(repr((job, block.images.to_lists(), stamps)).encode()).hexdigest()[:32]

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 
 from probdet.data.corruptions import Corruption
 from probdet.data.sources import ImageSource
+from probdet.data.video import VideoSource
 from probdet.errors import InputError
 from probdet.inference.outputs import join_predictions
 from probdet.inference.predictor import Predictor, PreparedImage
@@ -16,6 +18,8 @@ from probdet.structures import Predictions
 from probdet.threads import WORKERS, map_ahead
 
 logger = logging.getLogger(__name__)
+
+Frame = np.ndarray | InputError  # a video's pixels, or why they cannot be read
 
 
 def rows_of_this_process(count: int) -> np.ndarray:
@@ -32,18 +36,22 @@ def prepared_images(
         The images in the source's order, with None and a warning for each unreadable one.
     """
 
-    def prepare(row: int) -> PreparedImage | None:
-        image_id = ids[row]
+    def prepare(item: tuple[int, Frame | None]) -> PreparedImage | None:
+        row, frame = item
         try:
-            pixels = source.read(row, predictor.backend.sixteen_bit_scaling)
-            return predictor.prepare(corruption(pixels, image_id) if corruption else pixels, pixels)
+            if isinstance(frame, InputError):
+                raise frame
+            pixels = source.read(row, scaling) if frame is None else frame
+            return predictor.prepare(corruption(pixels, ids[row]) if corruption else pixels, pixels)
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return None
 
-    ids = source.images.id.tolist()
+    ids, scaling = source.images.id.tolist(), predictor.backend.sixteen_bit_scaling
     workers = 1 if corruption else WORKERS  # corruptions seed NumPy's global generator
-    images = map_ahead(prepare, range(len(source)), workers)
+    # Image files are decoded by the workers, but a video can only be decoded in order.
+    frames = source.decode() if isinstance(source, VideoSource) else repeat(None, len(source))
+    images = map_ahead(prepare, enumerate(frames), workers)
     quiet = process_rank() > 0
     return iter(progress(images, "Predicting", total=len(source), unit="image", disable=quiet))
 
@@ -53,8 +61,21 @@ def predict_each(
 ) -> Iterator[Predictions | None]:
     """Yield each image's predictions in the source's order, or None if it cannot be read."""
     names = zip(source.images.id.tolist(), source.images.file_name, strict=True)
-    for image, name in zip(prepared_images(predictor, source, corruption), names, strict=True):
-        yield None if image is None else predictor.run(image, *name)
+    frames = source.frames() if isinstance(source, VideoSource) else [None] * len(source)
+    images = prepared_images(predictor, source, corruption)
+    for image, name, frame in zip(images, names, frames, strict=True):
+        if image is None:
+            yield None
+            continue
+        predictions = predictor.run(image, *name)
+        yield predictions if frame is None else _with_frame(predictions, *frame)
+
+
+def _with_frame(predictions: Predictions, video: str, number: int) -> Predictions:
+    count = len(predictions)
+    return predictions.with_extras(
+        sequence=np.full(count, video, object), frame=np.full(count, number, np.int64)
+    )
 
 
 def predict_in_memory(

@@ -1,65 +1,270 @@
+"""Exported graphs against the PyTorch and NumPy code that they were traced from."""
+
 import json
+import subprocess
+import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from conftest import DETECTORS
 from PIL import Image
 
 import probdet
-from probdet.inference.export import export
+from probdet import Calibration, Certificate, InputError, Predictor
+from probdet.calibration.certification.intervals import Intervals
+from probdet.calibration.recalibration.box_model import GaussianModel, MixtureModel
+from probdet.calibration.recalibration.hardness import Hardness
+from probdet.calibration.recalibration.inputs import INPUTS, InputSettings, UsualSizes
+from probdet.calibration.recalibration.network import Network, prior
+from probdet.calibration.recalibration.score_map import ScoreMap
+from probdet.data.fingerprints import Fingerprints
+from probdet.inference.export import export, export_calibration
+from probdet.structures import Classes, Images, Metadata, Predictions
 
-TWO_LEVELS = Path(__file__).parents[1] / "released/v1/retinanet.pth"
+V1 = Path(__file__).parents[1] / "released/v1"
+SCENE = Image.open(V1 / "scene.png").convert("RGB")
 BLANK = np.full((96, 96, 3), 40, np.uint8)
+CLASSES = Classes(("cat", "dog", "owl"), ("cat", "dog", "owl"))
 
 
-def unresized(model, *options):
-    options = ["INPUT.MIN_SIZE_TEST", 0, *options]
-    return probdet.Predictor.load(model, device="cpu", raw=True, options=options)
-
-
-def run(session, pixels):
+def run(path, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, {"image": pixels}), strict=True))
+    return dict(zip(names, session.run(None, inputs), strict=True))
 
 
-@pytest.mark.parametrize("detector", [*DETECTORS, "two levels"])
-def test_onnx_agrees_with_pytorch_at_several_sizes(
-    detector, trained, scenes, probdet_cli, tmp_path
-):
-    model = trained(detector) if detector in DETECTORS else TWO_LEVELS
-    probdet_cli("export", model, "--out", tmp_path / "model.onnx")
-    session, predictor = onnxruntime.InferenceSession(tmp_path / "model.onnx"), unresized(model)
-    stored = json.loads(session.get_modelmeta().custom_metadata_map["probdet"])
-    assert stored["classes"]["names"] == ["red", "green", "blue"]
-    scene = Image.open(scenes["test"].with_name("test_00000.png"))
-    resized = (np.array(scene.resize(size)) for size in (scene.size, (171, 115), (100, 150)))
-    for pixels in (*resized, BLANK):
-        found, expected = run(session, pixels), predictor(pixels)
+def with_random_classes(network, count, rng):
+    classes = rng.normal(0, 0.2, (count + 1, len(network.first)))
+    return Network.from_weights(network.weights | {"classes": classes})
+
+
+def make_calibration(metadata, family="edge_mixture", covariance=True, sizes=True):
+    """A calibration in which every input counts: the prior's networks, with random classes."""
+    rng, count = np.random.default_rng(0), len(metadata.classes)
+    if family == "edge_mixture":
+        levels = rng.normal(0, 0.1, (3, 5)) + np.outer([1.5, 3.5, 4.5], np.eye(5)[0])
+        boxes = MixtureModel(
+            with_random_classes(prior()["boxes"], count, rng), levels.tolist(), 1.3
+        )
+    else:
+        shapes = (1, INPUTS), (2, INPUTS), (2, 2), (1, 2), (count + 1, 2)
+        network = Network(*(rng.normal(0, 0.05, shape).tolist() for shape in shapes))
+        boxes = GaussianModel(network, (1.5, 3.0, 4.0), 1.2)
+    hardness = with_random_classes(prior()["hardness"], count, rng)
+    usual = UsualSizes(([640, 500], [480, 375]), ([0.6, 0.2], [0.5, 0.2]))
+    return Calibration(
+        model=metadata.model,
+        classes=metadata.classes,
+        scores=ScoreMap([-36.0, 0.0, 2.0, 36.0], [-30.0, -0.5, 1.0, 40.0]),
+        inputs=InputSettings(0.1, covariance, sizes, usual),
+        boxes=boxes,
+        hardness=Hardness("fitted", {"score": 0.2, "fitted": 0.1}, hardness),
+        held_out_nll={},
+        score_threshold=0.5,
+        image_ids=[],
+    )
+
+
+def make_certificate(metadata, order="score", scale="distribution", level=0.97):
+    return Certificate(
+        model=metadata.model,
+        statement=[],
+        target_precision=0.9,
+        confidence=0.9,
+        order=order,
+        threshold=0.3 if order == "score" else 0.9,
+        cap=4,
+        images={},
+        intervals=Intervals(0.9, scale, level),
+        category_ids=list(metadata.classes.ids[:2]),
+    )
+
+
+def assert_columns_agree(outputs, expected, tolerance):
+    """Compare all that a graph and `Predictions` both hold, apart from boxes, scores and labels."""
+    columns = {"covariances": expected.covariance} | expected.extras
+    columns["low_90"], columns["high_90"] = expected.distribution.interval(0.9)
+    columns.pop("raw_score", None)
+    for name, column in columns.items():
+        assert outputs[name].shape == column.shape, name
+        np.testing.assert_allclose(outputs[name], column, tolerance, tolerance, err_msg=name)
+
+
+def pictures():
+    resized = (np.array(SCENE.resize(size)) for size in (SCENE.size, (371, 215), (60, 85)))
+    return [*resized, BLANK]
+
+
+@pytest.fixture(scope="module", params=["retinanet", "faster_rcnn", "detr"])
+def exported(request, tmp_path_factory):
+    """A model with a calibration and a certificate."""
+    stored = Predictor.load(V1 / f"{request.param}.pth", device="cpu")
+    calibration = make_calibration(stored.metadata)
+    certificate = make_certificate(calibration.describe(stored.metadata))
+    predictor = Predictor(
+        stored.backend,
+        stored.raw_metadata,
+        [*stored.steps, calibration, certificate],
+        Fingerprints.of(np.array(SCENE)),
+    )
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    export(predictor, path)
+    return predictor, path
+
+
+def test_a_graph_gives_what_its_predictor_gives_at_any_size(exported):
+    predictor, path = exported
+    onnx.checker.check_model(path, full_check=True)
+    for pixels in pictures():
+        outputs, expected = run(path, image=pixels), predictor(pixels)
         assert len(expected) or pixels is BLANK
-        np.testing.assert_array_equal(found["labels"] + 1, expected.category_id)
-        np.testing.assert_allclose(found["boxes"], expected.mean, atol=1e-2)
-        np.testing.assert_allclose(found["probs"], expected.probs, atol=1e-4)
-        np.testing.assert_allclose(found["covariances"], expected.covariance, rtol=2e-3, atol=2e-3)
-        np.testing.assert_allclose(found["hardness"], expected.extras["hardness"], atol=1e-4)
+        np.testing.assert_array_equal(outputs["labels"] + 1, expected.category_id)
+        np.testing.assert_allclose(outputs["boxes"], expected.mean, atol=1e-2)
+        np.testing.assert_allclose(outputs["scores"], expected.score, atol=1e-4)
+        np.testing.assert_allclose(outputs["probs"], expected.probs, atol=1e-4)
+        assert_columns_agree(outputs, expected, 5e-3)
+
+
+def test_a_graph_predicts_without_pytorch_or_detectron2(exported, tmp_path):
+    predictor, path = exported
+    program = (
+        "import sys; sys.modules.update(torch=None, torchvision=None, detectron2=None, onnx=None);"
+        f"sys.path.insert(0, {str(V1.parents[2])!r});"
+        "from probdet.cli import main; sys.exit(main())"
+    )
+    arguments = "predict", path, V1 / "scene.png", "--out", tmp_path / "p.parquet"
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    written, expected = probdet.read_predictions(arguments[-1]), predictor(V1 / "scene.png")
+    assert written.metadata.to_dict() == expected.metadata.to_dict()
+    assert written.metadata.trained_on.id.tolist() == ["scene.png"]
+    assert set(written.extras) == set(expected.extras)
+    np.testing.assert_allclose(
+        written.distribution.interval(0.5), expected.distribution.interval(0.5), atol=2e-2
+    )
+
+
+def test_version_1_calibrations_and_certificates_are_exported(probdet_cli, tmp_path):
+    model, path = V1 / "faster_rcnn.pth", tmp_path / "model.onnx"
+    steps = {name: V1 / f"{name}.json" for name in ("calibration", "certificate")}
+    probdet_cli(
+        "export", model, *(f"--{name}={file}" for name, file in steps.items()), "--out", path
+    )
+    expected = Predictor.load(model, **steps)(SCENE)
+    assert_columns_agree(run(path, image=np.array(SCENE)), expected, 2e-3)
+    assert Predictor.load(path).backend.sixteen_bit_scaling == "whole_range"
+    assert "accepted" in probdet_cli("predict", path, V1 / "scene.png")
+    assert "built in" in probdet_cli("predict", path, V1 / "scene.png", "--raw", status=2)
+    assert "runs only alone" in probdet_cli(
+        "predict", path, V1 / "scene.png", "--merge", "bayes_od", status=2
+    )
 
 
 @pytest.mark.parametrize("detector", ["retinanet", "faster_rcnn"])
-def test_an_image_with_no_candidates_gives_empty_outputs(detector, trained, scenes, tmp_path):
-    node = "RETINANET" if detector == "retinanet" else "ROI_HEADS"
-    predictor = unresized(trained(detector), f"MODEL.{node}.SCORE_THRESH_TEST", 0.6)
-    export(predictor, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    found = run(session, BLANK)
-    assert (found["boxes"].shape, found["covariances"].shape) == ((0, 4), (0, 4, 4))
-    scene = np.array(Image.open(scenes["test"].with_name("test_00000.png")))
-    assert len(run(session, scene)["boxes"]) == len(predictor(scene)) > 0
+def test_a_raw_graph_takes_a_calibration_later_and_may_find_nothing(detector, tmp_path):
+    node, path = "RETINANET" if detector == "retinanet" else "ROI_HEADS", tmp_path / "model.onnx"
+    options = [f"MODEL.{node}.SCORE_THRESH_TEST", 0.6]
+    predictor = Predictor.load(V1 / f"{detector}.pth", device="cpu", raw=True, options=options)
+    export(predictor, path)
+    outputs = run(path, image=BLANK)
+    assert (outputs["boxes"].shape, outputs["covariances"].shape) == ((0, 4), (0, 4, 4))
+
+    calibration = make_calibration(predictor.metadata)
+    calibration.save(tmp_path / "c.json")
+    loaded = Predictor.load(path, raw=True, calibration=tmp_path / "c.json")
+    expected = calibration.apply(predictor(SCENE))
+    assert len(expected) > 0 == len(loaded(BLANK))
+    np.testing.assert_allclose(loaded(SCENE).sigma, expected.sigma, 2e-3)
+
     # ONNX Runtime 1.20 and 1.30 do not reduce a negative axis of an empty tensor.
-    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    nodes = onnx.load(path).graph.node
     constants = {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
     for node in (node for node in nodes if node.op_type.startswith("Reduce")):
-        axes = [axis for attribute in node.attribute for axis in attribute.ints]
-        axes += [onnx.numpy_helper.to_array(constants[name]).min() for name in node.input[1:]]
-        assert min(axes, default=0) >= 0, node.name
+        for name in set(node.input[1:]) & set(constants):
+            assert onnx.numpy_helper.to_array(constants[name]).min() >= 0, node.name
+
+
+def random_detections(count, rng, covariance):
+    """Clusters of boxes, with ties, copies, empty boxes and boxes on the border among them."""
+    corner = rng.uniform(-20, 500, (8, 2))[rng.integers(8, size=count)] + rng.normal(
+        0, 6, (count, 2)
+    )
+    boxes = np.hstack([corner, corner + rng.uniform(30, 200, (count, 2))]).clip(0, [640, 480] * 2)
+    boxes[5::7] = boxes[:1]
+    factor = rng.normal(0, 2, (count, 4, 4))
+    label = rng.integers(3, size=count)
+    inputs = {
+        "boxes": boxes.astype(np.float32),
+        "scores": rng.uniform(0, 1, count).round(1).astype(np.float32),
+        "labels": label,
+        "image_size": np.array([640, 480]),
+    }
+    if covariance:
+        inputs["raw_covariances"] = (factor @ factor.mT).astype(np.float32)
+    predictions = Predictions(
+        np.zeros(count, int),
+        CLASSES.id_column[label],
+        inputs["scores"].astype(float),
+        inputs["boxes"].astype(float),
+        inputs["raw_covariances"].astype(float) if covariance else None,
+        metadata=Metadata(CLASSES, images=Images.of([0], [""], [640], [480])),
+    )
+    return inputs, predictions
+
+
+@pytest.mark.parametrize(
+    ("family", "covariance", "sizes", "certified"),
+    [
+        ("edge_mixture", False, True, {"order": "hardness", "level": 0.9995}),
+        ("edge_mixture", True, False, {"scale": "sigma"}),
+        ("gaussian", True, True, {}),
+        ("gaussian", False, False, {"scale": "size", "level": None}),
+    ],
+)
+def test_a_calibration_exports_by_itself(
+    family, covariance, sizes, certified, probdet_cli, tmp_path
+):
+    calibration = make_calibration(Metadata(CLASSES), family, covariance, sizes)
+    certificate = make_certificate(calibration.describe(Metadata(CLASSES)), **certified)
+    files = [tmp_path / name for name in ("calibration.json", "certificate.json", "c.onnx")]
+    calibration.save(files[0])
+    certificate.save(files[1])
+    probdet_cli("export", files[0], "--certificate", files[1], "--out", files[2])
+    rng = np.random.default_rng(1)
+    for count in (0, 1, 30, 300):
+        inputs, predictions = random_detections(count, rng, covariance)
+        outputs = run(files[2], **inputs)
+        expected = certificate.apply(calibration.apply(predictions))
+        np.testing.assert_allclose(outputs["calibrated_scores"], expected.score, 1e-6)
+        assert_columns_agree(outputs, expected, 1e-3)
+    assert outputs["accepted"].sum() == 4
+
+
+def test_files_that_cannot_be_run_are_refused_with_the_mend(tmp_path):
+    path = tmp_path / "model.onnx"
+    with pytest.raises(InputError, match="does not exist"):
+        Predictor.load(path)
+    export_calibration(Calibration.load(V1 / "calibration.json"), path)
+    with pytest.raises(InputError, match="only a calibration"):
+        Predictor.load(path)
+
+    model = onnx.load(path)
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    assert json.loads(entries["probdet"])["classes"]["names"] == ["red", "green", "blue"]
+    for changed, message in (
+        ({}, "not written by"),
+        ({"probdet": entries["probdet"]}, r"probdet 0\.1.*Export the model again"),
+        (entries | {"graph": msgspec.json.encode({"version": 3}).decode()}, "version"),
+        (entries | {"graph": "["}, "damaged"),
+    ):
+        onnx.helper.set_model_props(model, changed)
+        onnx.save(model, path)
+        with pytest.raises(InputError, match=message):
+            Predictor.load(path)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(InputError, match="truncated"):
+        Predictor.load(path)

@@ -1,0 +1,106 @@
+"""The few steps of calibration that a graph must do in another way than NumPy and SciPy do.
+
+Importing this module registers them. Each is documented where NumPy's version is defined.
+Shapes: N detections, P pairs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+from scipy.special import erfcx, ndtri_exp
+
+from probdet.calibration import primitives
+from probdet.calibration.certification.rule import rank_in_image
+from probdet.distributions import arrays
+from probdet.inference.export.tracing import GraphArray
+
+_DEGREE = 16  # of the polynomials for the normal distribution, which then have 9 digits right
+_LARGEST_Z = 38.0  # a normal tail beyond it is less than the least double
+
+
+class GraphIds(GraphArray):
+    """(N,) indices that stand for `ids`, which a graph cannot hold if they are strings."""
+
+    def __init__(self, indices: GraphArray, ids: np.ndarray) -> None:
+        super().__init__(indices.graph, indices.name, indices.example)
+        self.ids = ids
+
+
+@primitives.positions.register
+def _positions(values: GraphIds, keys: np.ndarray) -> Any:
+    table = np.append(primitives.positions(values.ids, keys), -1)
+    known = (values >= 0) & (values < len(values.ids))
+    return arrays.look_up(table, np.where(known, values, -1))
+
+
+@primitives.nearby_pairs.register
+def _nearby_pairs(
+    boxes: GraphArray, group: GraphArray, others: GraphArray, other_group: GraphArray
+) -> Iterator[tuple[GraphArray, GraphArray]]:
+    paired = group[:, None] == other_group
+    for axis in (0, 1):
+        paired &= boxes[:, axis, None] <= others[:, axis + 2]
+        paired &= boxes[:, axis + 2, None] >= others[:, axis]
+    ours, theirs = paired.apply("NonZero", np.zeros((2, 0), np.int64))
+    yield ours, theirs
+
+
+@primitives.add_pair_sums.register
+def _add_pair_sums(
+    sums: GraphArray, ours: GraphArray, weights: Sequence[GraphArray], values: GraphArray
+) -> None:
+    by_detection = sums.swapaxes(0, 1)
+    np.add.at(by_detection, ours, np.stack(weights, 1)[:, :, None] * values[:, None])
+    sums.name = by_detection.swapaxes(0, 1).name
+
+
+@primitives.reduce_pairs.register
+def _reduce_pairs(totals: GraphArray, ours: Any, values: Any, ufunc: Any) -> None:
+    ufunc.at(totals, ours, values)
+
+
+@rank_in_image.register
+def _rank_in_image(image: GraphArray, priorities: GraphArray) -> GraphArray:
+    row, ours = image.graph.arange(image.run_time_shape()[0]), priorities[:, None]
+    ahead = (priorities > ours) | ((priorities == ours) & (row < row[:, None]))
+    return (ahead & (image == image[:, None])).sum(1)
+
+
+@arrays.repeat_until.register
+def _repeat_until(first: GraphArray, *others: Any, step: Callable[..., Any], limit: int) -> Any:
+    return first.graph.loop(lambda _, *state: step(*state), [first, *others], limit)
+
+
+@arrays.normal_cdf.register
+def _normal_cdf(z: GraphArray) -> Any:
+    # ONNX's Erf has single precision, and so no digits left in the tails.
+    def scaled_tail(t: np.ndarray) -> np.ndarray:
+        return erfcx((3 / t - 3) / math.sqrt(2)) / 2
+
+    t = 3 / (3 + abs(z).clip(max=_LARGEST_Z))
+    tail = np.exp(z * z / -2) * _as_polynomial(scaled_tail, t, 3 / (3 + _LARGEST_Z), 1)
+    return np.where(z < 0, tail, 1 - tail)
+
+
+@arrays.normal_quantile.register
+def _normal_quantile(probability: GraphArray) -> Any:
+    def beyond(log_depth: np.ndarray) -> np.ndarray:
+        return -ndtri_exp(-np.exp(log_depth))
+
+    log_depth = np.log(-np.log(np.minimum(probability, 1 - probability)))
+    z = _as_polynomial(beyond, log_depth, math.log(math.log(2)), math.log(_LARGEST_Z**2 / 2))
+    return np.where(probability < 0.5, -z, z)
+
+
+def _as_polynomial(function: Callable[..., Any], x: Any, low: float, high: float) -> Any:
+    """Return `function(x)` through its Chebyshev interpolant from `low` to `high`."""
+    coefficients = Polynomial.cast(
+        Chebyshev.interpolate(function, _DEGREE, (low, high)), (low, high)
+    )
+    position, result = (2 * x - (low + high)) / (high - low), 0.0
+    for coefficient in coefficients.coef[::-1].tolist():
+        result = result * position + coefficient
+    return result

@@ -1,0 +1,121 @@
+"""Calibrations, intervals and certificates as part of a graph, traced from their NumPy code."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from probdet.calibration import Calibration, Certificate, FittedTransform
+from probdet.calibration.recalibration.score_map import with_score
+from probdet.distributions import FAMILIES
+from probdet.errors import InputError
+from probdet.inference.export.primitives import GraphIds
+from probdet.inference.export.tracing import GraphArray
+from probdet.inference.graph_format import INTERVAL_LEVEL, INTERVAL_OUTPUTS
+from probdet.structures import Images, Metadata, Predictions
+
+# These may differ from each other, and from 1, by less than single precision can tell.
+_DOUBLE_PRECISION = ("mixture_edge_levels",)
+
+
+class _GraphPredictions(Predictions):
+    """One image's detections, whose columns are values in a graph. There is always at least one."""
+
+    def __len__(self) -> int:
+        return 1
+
+
+def add_steps(
+    raw: dict[str, GraphArray],
+    size: GraphArray,
+    metadata: Metadata,
+    steps: Sequence[FittedTransform],
+) -> dict[str, GraphArray]:
+    """Add all that follows a detector to the graph.
+
+    Args:
+        raw: one image's N detections: `boxes`, `scores` and `labels`, perhaps `probs` and
+            `covariances`, and any extra columns.
+        size: (2,) int64, the image's width and height.
+        metadata: that of the raw detections.
+        steps: calibrations and certificates, which are applied in order.
+
+    Returns:
+        The graph's outputs by name.
+    """
+    # Runtimes mishandle empty tensors in many operators, so a blank row stands in for none.
+    graph, count = size.graph, raw["scores"].run_time_shape()[0]
+    rows = graph.arange(np.maximum(count, 1))
+    padded = {name: _with_blank_row(column)[rows] for name, column in raw.items()}
+
+    label = padded["labels"]
+    predictions = _as_predictions(padded, size, metadata)
+    for step in steps:
+        if isinstance(step, Calibration):
+            predictions = _calibrated(predictions, label, step)
+        elif isinstance(step, Certificate):
+            predictions = step.apply(predictions)
+        else:
+            raise InputError(f"A {type(step).__name__} cannot be part of an exported graph.")
+
+    outputs: dict[str, Any] = {
+        "boxes": predictions.mean,
+        "scores": predictions.score,
+        "labels": label,
+        "probs": predictions.probs,
+        "covariances": predictions.covariance,
+        **predictions.extras,
+    }
+    if (distribution := predictions.distribution) is not None:
+        outputs.update(zip(INTERVAL_OUTPUTS, distribution.interval(INTERVAL_LEVEL), strict=True))
+    real_rows = graph.arange(count)
+    return {
+        name: _in_output_type(name, column)[real_rows]
+        for name, column in outputs.items()
+        if column is not None
+    }
+
+
+def _with_blank_row(column: GraphArray) -> GraphArray:
+    blank = np.zeros((1, *column.shape[1:]), column.dtype)
+    return column.apply("Concat", column.example, blank, axis=0)
+
+
+def _in_output_type(name: str, column: GraphArray) -> GraphArray:
+    single = column.dtype.kind == "f" and name not in _DOUBLE_PRECISION
+    return column.astype(np.float32) if single else column
+
+
+def _as_predictions(raw: dict[str, Any], size: Any, metadata: Metadata) -> Predictions:
+    assert metadata.classes is not None
+    extras, image = dict(raw), Images.of([0], [""])
+    label, covariance = extras.pop("labels"), extras.pop("covariances", None)
+    ids: list[Any] = [
+        GraphIds(np.zeros_like(label), image.id),  # type: ignore[arg-type]
+        GraphIds(label, metadata.classes.id_column),
+    ]
+    return _GraphPredictions(
+        *ids,
+        score=extras.pop("scores").astype(float),
+        mean=extras.pop("boxes").astype(float),
+        covariance=None if covariance is None else (covariance.astype(float) + covariance.mT) / 2,
+        probs=extras.pop("probs", None),
+        extras=extras,
+        metadata=replace(metadata, images=image.replace(width=size[:1], height=size[1:])),
+    )
+
+
+def _calibrated(predictions: Predictions, label: Any, calibration: Calibration) -> Predictions:
+    """Return what `Calibration.apply` does, without its checks, which need values."""
+    metadata = calibration.describe(predictions.metadata)
+    score, probs = calibration.scores(predictions.score), predictions.probs
+    if probs is not None:
+        probs = with_score(probs, label, score, metadata.activation == "softmax")
+    covariance, columns = calibration._covariance_and_columns(predictions)
+    outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
+    kept = {name: column for name, column in predictions.extras.items() if name not in outdated}
+    extras = {"raw_score": predictions.score} | kept | columns
+    return predictions.replace(
+        score=score, probs=probs, covariance=covariance, extras=extras, metadata=metadata
+    )

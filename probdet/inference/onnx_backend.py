@@ -1,0 +1,94 @@
+"""The ONNX Runtime back end, which runs an exported graph with no PyTorch or Detectron2."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+
+from probdet.errors import InputError
+from probdet.files import PathLike
+from probdet.inference.graph_format import INTERVAL_OUTPUTS, GraphDescription
+from probdet.inference.outputs import columns_to_predictions
+from probdet.structures import Metadata, Predictions
+from probdet.structures.columns import Id
+
+logger = logging.getLogger(__name__)
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_DAMAGE = (runtime.InvalidProtobuf, runtime.InvalidGraph, runtime.InvalidArgument, runtime.Fail)
+_ERRORS_ONLY = 3
+
+
+class OnnxBackend:
+    """Runs a graph from `probdet export` for a `Predictor`.
+
+    The graph itself resizes, calibrates and certifies.
+
+    Args:
+        path: the .onnx file.
+        device: "cpu", "cuda" or "cuda:N". The default is a GPU if ONNX Runtime can use one.
+        precision: any but "fp32" gives a warning, since a graph's precision is fixed.
+
+    Attributes:
+        description: what the graph says of itself.
+    """
+
+    precision = "fp32"
+
+    def __init__(self, path: PathLike, device: str | None = None, precision: str = "fp32") -> None:
+        if not Path(path).is_file():
+            raise InputError(f"{path} does not exist. Write it with `probdet export`.")
+        if precision != self.precision:
+            logger.warning("An exported model runs in float32 (fp32), not in %s.", precision)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as PyTorch obeys it
+            options.intra_op_num_threads = int(threads)
+        try:
+            self._session = onnxruntime.InferenceSession(str(path), options, _providers(device))
+        except _DAMAGE:
+            raise InputError(f"{path} is truncated or not an ONNX model; copy it again.") from None
+        entries = self._session.get_modelmeta().custom_metadata_map
+        self.description = GraphDescription.from_entries(entries, str(path))
+        if self.description.kind != "detector":
+            raise InputError(f"{path} holds only a calibration. Give an exported detector.")
+        assert self.description.metadata.activation is not None
+        self.activation = self.description.metadata.activation
+        self.sixteen_bit_scaling = self.description.sixteen_bit_scaling
+        # Predictions carry the whole distribution, which gives intervals of any level.
+        outputs = self._session.get_outputs()
+        self._names = [output.name for output in outputs if output.name not in INTERVAL_OUTPUTS]
+
+    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the graph's input, from (H, W, 3) uint8 RGB `pixels`."""
+        return np.ascontiguousarray(pixels)
+
+    def predict(
+        self,
+        inputs: np.ndarray,
+        size: tuple[int, int],
+        metadata: Metadata,
+        image_id: Id,
+        file_name: str,
+    ) -> Predictions:
+        """Return one image's detections as the graph gives them. See `Backend.predict`."""
+        outputs = self._session.run(self._names, {"image": inputs})
+        columns = dict(zip(self._names, outputs, strict=True))
+        columns["classes"] = columns.pop("labels")
+        return columns_to_predictions(columns, size, metadata, image_id, file_name)
+
+
+def _providers(device: str | None) -> list[str | tuple[str, dict[str, int]]]:
+    """Return ONNX Runtime's execution providers for a device, in order of preference."""
+    has_gpu = _CUDA in onnxruntime.get_available_providers()
+    kind, _, number = (device or ("cuda" if has_gpu else "cpu")).partition(":")
+    if kind == "cpu":
+        return [_CPU]
+    if kind == "cuda" and has_gpu and (number or "0").isdecimal():
+        return [(_CUDA, {"device_id": int(number or 0), "use_tf32": 0}), _CPU]
+    raise InputError(
+        f"ONNX Runtime has no device {device!r} here; use cpu, or cuda with onnxruntime-gpu."
+    )

@@ -1,0 +1,108 @@
+"""Several images in one call, and videos."""
+
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import probdet
+from probdet import InputError, file_kinds
+from probdet.data.video import VideoSource
+from probdet.inference import resumable
+from probdet.visualization.video import draw_video, is_of_video
+
+V1 = Path(__file__).parents[1] / "released/v1"
+SCENE = np.array(Image.open(V1 / "scene.png").convert("RGB"))[:90]
+FRAMES = [np.roll(SCENE, 3 * shift, 1) for shift in range(5)]
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    return probdet.Predictor.load(V1 / "retinanet.pth", device="cpu")
+
+
+def write_video(path, frames=FRAMES, rotation=0):
+    """Write `frames` without loss."""
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264rgb", 10, {"crf": "0"})
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], "rgb24"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in frames:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        video.mux(stream.encode())
+    return path
+
+
+def test_every_form_of_batch_gives_each_image_what_it_gets_alone(predictor):
+    alone = [predictor(frame) for frame in FRAMES[:3]]
+    array = np.stack(FRAMES[:3])
+    tensor = torch.from_numpy(array).permute(0, 3, 1, 2)
+    for batch in (FRAMES[:3], array, tensor, tensor / 255, list(tensor), torch.from_numpy(array)):
+        for position, (result, expected) in enumerate(zip(predictor(batch), alone, strict=True)):
+            np.testing.assert_array_equal(result.covariance, expected.covariance)
+            assert set(result.image_id) == {position}
+    np.testing.assert_array_equal(predictor(tensor[1]).mean, alone[1].mean)
+    assert [result.image_id[0] for result in predictor(array, ["a", "b", "c"])] == ["a", "b", "c"]
+    assert predictor([]) == []
+    with pytest.raises(InputError, match="each of the 3 images"):
+        predictor(array, 7)
+    with pytest.raises(InputError, match="from 0 to 1"):
+        predictor(tensor.float())
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "json"])
+def test_videos_give_each_frames_detections(suffix, predictor, probdet_cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(resumable, "BLOCK", 3)
+    videos = write_video(tmp_path / "a.mp4"), write_video(tmp_path / "b.mkv", FRAMES[3:])
+    out = tmp_path / f"p.{suffix}"
+    probdet_cli("predict", V1 / "retinanet.pth", *videos, "--out", out)
+    predictions = probdet.read_predictions(out)
+    assert predictions.metadata.images.id[4:].tolist() == [
+        *("a.mp4/000004", "b.mkv/000000", "b.mkv/000001")
+    ]
+    for video, frames in (("a.mp4", FRAMES), ("b.mkv", FRAMES[3:])):
+        of_video = predictions[predictions.extras["sequence"] == video]
+        for number, frame in enumerate(frames):
+            of_frame = of_video[of_video.extras["frame"] == number]
+            np.testing.assert_allclose(of_frame.mean, predictor(frame).mean, atol=1e-4)
+
+
+def test_any_frames_can_be_read_and_are_upright(tmp_path):
+    source = VideoSource.find([write_video(tmp_path / "phone.mp4", rotation=-90)])
+    clockwise = [Image.fromarray(FRAMES[n]).transpose(Image.Transpose.ROTATE_270) for n in (1, 4)]
+    np.testing.assert_array_equal(list(source[np.array([1, 4])].decode()), clockwise)
+
+
+def test_what_is_no_video_is_refused(tmp_path):
+    write_video(tmp_path / "other.mp4")
+    for contents in ("", "words", "ffconcat version 1.0\nfile other.mp4\n"):
+        (tmp_path / "clip.mp4").write_text(contents)
+        with pytest.raises(InputError, match=r"clip\.mp4 cannot be read as a video"):
+            VideoSource.find([tmp_path / "clip.mp4"])
+    with pytest.raises(InputError, match="separate runs"):
+        VideoSource.find([tmp_path / "other.mp4", V1 / "scene.png"])
+
+
+def test_detections_are_drawn_as_a_video_or_as_frames(predictor, tmp_path):
+    clip, out = write_video(tmp_path / "clip.mp4"), tmp_path / "drawn.mp4"
+    resumable.predict_to_file(predictor, VideoSource.find([clip]), tmp_path / "p.parquet")
+    predictions = probdet.read_predictions(tmp_path / "p.parquet")
+    assert is_of_video(predictions)
+    assert not is_of_video(predictor(V1 / "scene.png"))
+    assert draw_video(predictions, out, score_threshold=2) == (5, 0)
+    plain = list(VideoSource.find([out]).decode())
+    assert draw_video(predictions, out, clip) == (5, 0)  # which replaces an earlier drawing
+    assert file_kinds.kind_of(out) == file_kinds.DRAWN_VIDEO
+    assert draw_video(predictions, tmp_path / "frames", limit=3) == (3, 0)
+
+    third = list(VideoSource.find([out]).decode())[2].astype(int)
+    picture = Image.open(tmp_path / "frames/clip.mp4_000002.drawn.jpg").resize(third.shape[1::-1])
+    assert abs(third - picture).mean() < abs(third - plain[2]).mean()
+    with pytest.raises(InputError, match="also an input"):
+        draw_video(predictions, clip)
+    with pytest.raises(InputError, match="that they were made on"):
+        draw_video(predictions, out, write_video(tmp_path / "small.mp4", [SCENE[:50]]))
