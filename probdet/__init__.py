@@ -17,6 +17,7 @@ __all__ = [
     "certify",
     "compare",
     "convert",
+    "drift",
     "energy_score",
     "evaluate",
     "read_ground_truth",
@@ -27,6 +28,7 @@ __all__ = [
 # The public names of each module. It is imported on first use, so that commands start quickly.
 _PUBLIC_NAMES = {
     "calibration": ("Calibration", "Certificate", "certify"),
+    "calibration.drift": ("drift",),
     "data": ("convert", "read_ground_truth", "read_predictions", "write_predictions"),
     "distributions": ("BoxDistribution", "energy_score"),
     "errors": ("InputError",),
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from probdet import multiview as multiview
     from probdet import retrieval as retrieval
     from probdet.calibration import Calibration, Certificate, certify
+    from probdet.calibration.drift import drift
     from probdet.data import convert, read_ground_truth, read_predictions, write_predictions
     from probdet.distributions import BoxDistribution, energy_score
     from probdet.errors import InputError

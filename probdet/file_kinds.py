@@ -19,6 +19,7 @@ REPORT = "an evaluation report"
 COMPARISON = "a comparison"
 SWEEP = "a sweep's report"
 RISK_CURVES = "risk curves"
+DRIFT_REPORT = "a drift report"
 FUSED_VIEWS = "fused views"
 HTML_REPORT = "an HTML report"
 MARKDOWN_TABLE = "a comparison in Markdown"
@@ -46,6 +47,7 @@ _BY_KEYS = {
     COMPARISON: {"version", "reports", "metrics", "resamples"},
     SWEEP: {"version", "reports", "severities", "curves"},
     RISK_CURVES: {"version", "coverages", "orders"},
+    DRIFT_REPORT: {"version", "drifted", "figures"},
     FUSED_VIEWS: {"version", "classes", "objects"},
 }
 _BY_START = {

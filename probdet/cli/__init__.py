@@ -22,6 +22,7 @@ COMMANDS = (
     "compare",
     "calibrate",
     "certify",
+    "drift",
     "inspect",
     "draw",
     "convert",

@@ -17,15 +17,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     fit, apply, risk = add_actions(parser, _fit, _apply, _risk)
     options.add_scored_files(fit)
     fit.add_argument("--out", required=True, metavar="F")
-    options.add_score_threshold(fit, "the best F1; the radii hold for detections from this score")
+    options.add_score_threshold(fit, "the best F1; the covariance's gate is set from this score")
 
     apply.add_argument("file", metavar="F", help="a calibration, or a certificate")
     apply.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
     apply.add_argument("--out", required=True, metavar="G", help=".parquet or .json")
-    apply.add_argument("--gt", help="a file that lists the images, for the sizes of relative boxes")
-    options.add_images(apply)
-    options.add_image_size(apply)
-    options.add_corrections(apply)
+    options.add_unannotated_reading(apply)
 
     options.add_scored_files(risk)
     options.add_target_precision(risk)
@@ -51,21 +48,13 @@ def _fit(args: Namespace) -> None:
 def _apply(args: Namespace) -> None:
     """Apply a calibration or a certificate to predictions of the same model."""
     from probdet.calibration import FittedTransform
-    from probdet.data import correct_predictions, read_predictions, write_predictions
-    from probdet.data.io import prediction_format, read_unchecked
+    from probdet.data import write_predictions
+    from probdet.data.io import prediction_format
 
     options.check_outputs(args, out=file_kinds.PREDICTIONS)
     prediction_format(args.out)
     transform = FittedTransform.load(args.file)
-    predictions = correct_predictions(
-        read_predictions(args.predictions),
-        read_unchecked(args.gt) if args.gt else None,
-        images=args.images,
-        image_size=args.image_size,
-        classes=getattr(transform, "classes", None),
-        **options.corrections(args),
-    )
-    result = transform.apply(predictions)
+    result = transform.apply(options.predictions_for(transform, args))
     write_predictions(result, args.out)
     print(f"Wrote {len(result)} detections to {args.out}.")
 

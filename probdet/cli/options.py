@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from probdet import files
 
 if TYPE_CHECKING:
+    from probdet.data.fitted_transform import FittedTransform
     from probdet.structures import GroundTruth, Predictions
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
@@ -17,7 +18,7 @@ PREDICTIONS_HELP = "detections, as .parquet or as a COCO result list in .json"
 _INPUT_ARGUMENTS = (
     *("gt", "labels", "class_names", "hierarchy", "in_distribution"),
     *("predictions", "source", "objects", "views", "image"),
-    *("model", "ensemble", "calibration", "certificate", "embedding", "file"),
+    *("model", "ensemble", "calibration", "certificate", "embedding", "file", "fitted"),
 )
 
 _ANNOTATION_READING = ("gt_box_format", "crowds", "scored_gt")
@@ -195,6 +196,29 @@ def corrected_predictions(args: Namespace, gt: "GroundTruth | None") -> "Predict
     predictions = correct_predictions(predictions, gt, images=args.images, **corrections(args))
     check_score_threshold(predictions, args.score_threshold)
     return predictions
+
+
+def add_unannotated_reading(parser: ArgumentParser) -> None:
+    """Add the options that `predictions_for` reads."""
+    parser.add_argument("--gt", help="a file that lists the images, for relative boxes' sizes")
+    add_images(parser)
+    add_image_size(parser)
+    add_corrections(parser)
+
+
+def predictions_for(fitted: "FittedTransform", args: Namespace) -> "Predictions":
+    """Read the predictions on new images to which a calibration or the like is to be applied."""
+    from probdet.data import correct_predictions, read_predictions
+    from probdet.data.io import read_unchecked
+
+    return correct_predictions(
+        read_predictions(args.predictions),
+        read_unchecked(args.gt) if args.gt else None,
+        images=args.images,
+        image_size=args.image_size,
+        classes=getattr(fitted, "classes", None),
+        **corrections(args),
+    )
 
 
 def alignment(args: Namespace) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from probdet.distributions import EdgeMixture, Gaussian
 def rivals(images, seed):
     """Boxes whose right edge is sometimes far off, which a weak second detection gives away.
 
-    Returns the ground truth, all predictions, and the true boxes of the strong ones, which come first.
+    Returns the ground truth, the predictions, and the true boxes of the strong ones, listed first.
     """
     rng = np.random.default_rng(seed)
     image = np.repeat(np.arange(images), 4)

@@ -4,9 +4,11 @@ import textwrap
 from dataclasses import replace
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from probdet.calibration.certification.intervals import Intervals
 from probdet.calibration.certification.rule import Order, Rule, priority, rank_in_image
+from probdet.calibration.drift import DriftReference
 from probdet.calibration.primitives import positions
 from probdet.data.fitted_transform import FittedTransform
 from probdet.errors import InputError
@@ -27,6 +29,7 @@ class Certificate(FittedTransform, frozen=True, kw_only=True, tag="probdet certi
         images: how many were in the "design" set and in the "test" set.
         intervals: the box intervals.
         category_ids: the model's classes that were tested. All others go to review.
+        reference: a sample of the images' detections, for `drift`.
     """
 
     version: int = 2
@@ -40,6 +43,7 @@ class Certificate(FittedTransform, frozen=True, kw_only=True, tag="probdet certi
     images: dict[str, int]
     intervals: Intervals
     category_ids: list[Id]
+    reference: DriftReference | UnsetType = UNSET
 
     @property
     def rule(self) -> Rule:

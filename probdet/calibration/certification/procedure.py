@@ -11,6 +11,7 @@ from probdet.calibration.certification.precision import CertifiedRule, Outcomes
 from probdet.calibration.certification.rule import Order, priority, rank_in_image
 from probdet.calibration.certification.statement import how_many_more, in_words, refusal
 from probdet.calibration.certification.units import Units
+from probdet.calibration.drift import DriftReference
 from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError
 from probdet.evaluation.matching.greedy import match_greedily
@@ -51,7 +52,7 @@ def certify(
             the same first group, count as one sequence. It replaces the sequences that the
             annotations name.
         seed: of the split into a design set and a test set. Trying several voids the guarantee.
-        alignment: `images`, `class_map` and `keep_fitted`, as for `evaluate`.
+        alignment: how to join the two, such as `class_map` or `box_format`, as for `evaluate`.
 
     Returns:
         The certificate, to `print`, `save` or `apply`.
@@ -62,11 +63,14 @@ def certify(
     _check_arguments(target_precision, confidence, coverage, max_accepted)
     gt, predictions = read_ground_truth(gt), read_predictions(predictions)
     detections = align(gt, predictions, **alignment)
+    predictions = detections.predictions  # with any corrections of boxes, classes and scores
     refuse_fitted(detections.gt.images, predictions, "certify")
     units = Units.split(detections.gt.images, sequence_pattern, seed)
     if units.count < _FEWEST_UNITS:
         advice = f"It takes at least {_FEWEST_UNITS} {units.noun}, and far more for a high one."
         raise refusal(units, target_precision, confidence, advice)
+
+    reference = DriftReference.of(detections, sequence_pattern)
 
     # What a calibration learned from these very images cannot be tested on them. The order of
     # scores is safe, since calibration does not change it.
@@ -116,6 +120,7 @@ def certify(
         images={"design": design_images, "test": len(units.of_image) - design_images},
         intervals=intervals,
         category_ids=category_ids.tolist(),
+        reference=reference,
     )
     classes = model_classes(gt, predictions)
     untested = np.array(classes.names)[positions(classes.id_column, category_ids) < 0].tolist()

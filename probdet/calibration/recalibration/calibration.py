@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from msgspec import UNSET, UnsetType
 
+from probdet.calibration.drift import DriftReference
 from probdet.calibration.recalibration.box_model import BoxModel, fit_box_model
 from probdet.calibration.recalibration.examples import Outcomes, Sample
 from probdet.calibration.recalibration.hardness import Hardness, hardness_examples
@@ -43,6 +44,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         held_out_nll: that of each family that was tried for `boxes`, in nats.
         score_threshold: on the original scores. From it, the covariance's gate was checked.
         image_ids, file_names: the images that it was fitted on; the names only where known.
+        reference: a sample of their detections, for `drift`.
 
     Example:
         >>> calibration = Calibration.fit("val.json", "val.parquet")  # doctest: +SKIP
@@ -60,6 +62,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
     score_threshold: float
     image_ids: list[Id]
     file_names: list[str] | UnsetType = UNSET
+    reference: DriftReference | UnsetType = UNSET
 
     @classmethod
     @single_threaded_blas()
@@ -78,7 +81,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
                 enough. Keep the weak detections, which show where the strong ones may be wrong.
             score_threshold: from which detections will be acted on; by default, that of the best
                 F1. The regions hold at any other threshold too.
-            alignment: `images`, `class_map` and `keep_fitted`, as for `evaluate`.
+            alignment: how to join the two, such as `class_map` or `box_format`, as for `evaluate`.
 
         Returns:
             The calibration, to `apply` or `save`.
@@ -88,8 +91,9 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
                 some of the images as its training images.
         """
         gt, predictions = read_ground_truth(gt), read_predictions(predictions)
-        _check_scores(predictions)
         aligned = align(gt, predictions, **alignment)
+        predictions = aligned.predictions  # with any corrections of boxes, classes and scores
+        _check_scores(predictions)
         refuse_fitted(aligned.gt.images, predictions, "calibrate")
         if score_threshold is None:
             score_threshold = best_f1_threshold(aligned) or 0.0
@@ -134,6 +138,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
                 {*images.id.tolist(), *predictions.image_id[aligned.row].tolist()}, key=str
             ),
             file_names=sorted(images.file_name) if (images.file_name != "").all() else UNSET,
+            reference=DriftReference.of(aligned),
         )
 
     def describe(self, metadata: Metadata) -> Metadata:

@@ -14,7 +14,8 @@ from probdet.calibration.recalibration.network import FOLDS, Examples
 from probdet.evaluation.matching.greedy import match_greedily
 from probdet.evaluation.matching.partitions import matches_on_objects
 from probdet.structures import AlignedDetections, Images
-from probdet.structures.columns import Columns, dense_codes
+from probdet.structures.columns import Columns
+from probdet.structures.sequences import sequence_index
 
 _MAX_ROWS = 25_000  # from each copy of the images; more would hardly move the weights
 _LEAST_IMPORTANCE = 0.1
@@ -112,11 +113,7 @@ def _importance(score: np.ndarray) -> np.ndarray:
 
 def _folds(images: Images) -> np.ndarray:
     """Return each image's fold. Sequences stay whole, if there are enough of them."""
-    unit = np.arange(len(images))
-    if images.sequence is not None:
-        names = [row if name is None else str(name) for row, name in enumerate(images.sequence)]
-        if len(set(names)) >= FOLDS:
-            unit = dense_codes(np.array(names, object))
-        else:
-            return unit * FOLDS // len(images)  # neighbouring frames are the most alike
-    return (np.random.default_rng(0).permutation(unit.max() + 1) % FOLDS)[unit]
+    sequence = sequence_index(images)
+    if sequence.max() + 1 < FOLDS:
+        return np.arange(len(images)) * FOLDS // len(images)  # neighbouring frames are most alike
+    return (np.random.default_rng(0).permutation(sequence.max() + 1) % FOLDS)[sequence]

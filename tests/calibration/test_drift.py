@@ -1,0 +1,106 @@
+"""Drift on simulated detectors: how often it cries wolf, and what it says has moved."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from simulated_detections import in_cells
+
+import probdet
+from probdet.calibration.drift import DriftReference
+from probdet.data import align
+
+NAMES = tuple("abcdef")
+
+
+def scenes(images, seed, frames=1, class_weights=(5, 4, 3, 2, 1, 1)):
+    """Each scene has its own clutter, sureness and main class, which its `frames` share."""
+    rng = np.random.default_rng(seed)
+    count = images // frames
+    scene = np.arange(images) // frames
+    image = np.repeat(np.arange(images), rng.poisson(rng.gamma(2, 2, count)[scene]))
+    score = rng.beta(rng.uniform(1, 4, count)[scene[image]], 2)
+    label = rng.choice(6, count, p=np.divide(class_weights, sum(class_weights)))[scene[image]]
+    error = rng.normal(0, 3, (len(image), 4))
+    gt, predictions = in_cells(
+        images, image, score, rng.random(len(image)) < score, error, label, NAMES
+    )
+    names = np.array([f"scene{s}/{i}.jpg" for i, s in enumerate(scene)], object)
+    gt = gt.replace(images=gt.images.replace(file_name=names))
+    return gt, predictions.with_metadata(images=gt.images, classes=gt.classes)
+
+
+@pytest.fixture(scope="module")
+def certificate():
+    return probdet.certify(*scenes(300, 0))
+
+
+def made_from(certificate, gt, predictions, sequence_pattern=None):
+    reference = DriftReference.of(align(gt, predictions), sequence_pattern)
+    return msgspec.structs.replace(certificate, reference=reference)
+
+
+@pytest.mark.parametrize("form", ["whole", "plain and thresholded"])
+def test_false_alarms_stay_below_five_percent(certificate, form):
+    alarms = []
+    for seed in range(1, 201):
+        new = scenes(40, -seed % 1000)[1]
+        if form != "whole":
+            new = new[new.score > 0.5].with_metadata(images=None)
+        alarms.append(probdet.drift(made_from(certificate, *scenes(60, seed)), new).drifted)
+    assert np.mean(alarms) <= 0.06  # 3.5%, and two standard errors
+
+
+def test_frames_of_one_sequence_count_once(certificate):
+    def share_of_alarms(pattern):
+        alarms = []
+        for seed in range(30):
+            fitted = made_from(certificate, *scenes(200, seed, frames=10), pattern)
+            alarms.append(probdet.drift(fitted, scenes(100, 500 + seed, 10)[1], pattern).drifted)
+        return np.mean(alarms)
+
+    assert share_of_alarms("^[^/]+") <= 0.1
+    assert share_of_alarms(None) > 0.5
+
+
+def test_it_names_what_moved(certificate):
+    new = scenes(100, 1)[1]
+    assert not probdet.drift(certificate, new).drifted
+    assert probdet.drift(certificate, new.replace(mean=new.mean * 1.3)).moved[0] == "box size in px"
+    blurred = new.replace(covariance=new.covariance * 2)
+    assert probdet.drift(certificate, blurred).moved == ["sigma over box size"]
+    assert "detections" in probdet.drift(certificate, new[:0]).moved
+    report = probdet.drift(certificate, scenes(100, 1, class_weights=(2, 2, 2, 2, 1, 7))[1])
+    assert report.moved == ["mix of classes"]
+    assert next(iter(report.classes)) == "f"
+
+
+def test_raw_and_calibrated_predictions_are_taken_from_the_command_line(probdet_cli, tmp_path):
+    calibration = probdet.Calibration.fit(*scenes(100, 0))
+    calibration.save(tmp_path / "c.json")
+    new = scenes(100, 1)[1]
+    files = tmp_path / "c.json", tmp_path / "new.parquet", "--json", tmp_path / "drift.json"
+    for predictions, drifted in [
+        (new, False),
+        (calibration.apply(new), False),
+        (calibration.apply(new.replace(score=new.score**2)), True),
+    ]:
+        probdet.write_predictions(predictions, files[1])
+        assert ("has drifted" in probdet_cli("drift", *files)) == drifted
+        assert json.loads(files[-1].read_text())["drifted"] is drifted
+
+
+def test_refusals(certificate):
+    new = scenes(100, 1)[1]
+    old = Path(__file__).parents[1] / "released/v1/calibration.json"
+    few = replace(new.metadata, images=new.metadata.images[:3])
+    for fitted, predictions, message in [
+        (certificate, new.with_metadata(model="another"), "are of another"),
+        (certificate, new[new.image_id < 3].replace(metadata=few), "has 3 independent images"),
+        (old, new, "fit it again"),
+    ]:
+        with pytest.raises(probdet.InputError, match=message):
+            probdet.drift(fitted, predictions)
