@@ -124,7 +124,7 @@ def join(
         aligned = aligned[usable]
     if unpredicted := count_unpredicted(gt.images, predictions):
         aligned = aligned.noting(f"The model never saw {unpredicted} of the annotated images.")
-    if predictions.metadata.images is None and len(predictions):
+    elif not predictions.metadata.model and len(predictions):
         aligned = _noting_undetected(aligned, image)
     if not keep_fitted:
         aligned = _without_fitted(aligned, predictions)

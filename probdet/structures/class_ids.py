@@ -86,10 +86,9 @@ def likelier_numbering(
         written, true_label: (P,) for each match, the detection's id as it was written, and the
             object's index in `gt.classes`.
     """
-    true_ids = gt.classes.id_column[true_label].tolist()
-    votes = Counter(zip(written.tolist(), true_ids, strict=True))
+    votes = _votes(gt, written, true_label)
     is_valid = set(current.values()) <= set(gt.classes.ids)
-    if is_valid and _agreeing(votes, current) >= 0.98 * votes.total():
+    if is_valid and _agreeing(votes, current) == votes.total():
         return None
 
     candidates = [
@@ -104,11 +103,27 @@ def likelier_numbering(
             return regular
         if _is_convincing(votes, current, regular.target, math.log(len(candidates))):
             return regular
-    matched_classes = len(set(true_ids))
+    matched_classes = len(np.unique(true_label))
     orders = math.perm(matched_classes, min(matched_classes, len(set(written.tolist()))))
     if _is_convincing(votes, current, free.target, math.log(orders)):
         return free
     return None if is_valid else regular
+
+
+def seem_reordered(
+    gt: GroundTruth, current: dict[int, Id], written: np.ndarray, true_label: np.ndarray
+) -> bool:
+    """Tell whether two or more ids mostly match another class; see `likelier_numbering`."""
+    votes = _votes(gt, written, true_label)
+    target = _by_majority(gt.classes, current, votes).target
+    return (
+        sum(meant != current[key] and votes[key, meant] >= 3 for key, meant in target.items()) > 1
+    )
+
+
+def _votes(gt: GroundTruth, written: np.ndarray, true_label: np.ndarray) -> Counter:
+    """Count the matches of each pair of a written id and an annotated one."""
+    return Counter(zip(written.tolist(), gt.classes.id_column[true_label].tolist(), strict=True))
 
 
 def _agreeing(votes: Counter, target: Mapping[int, Id]) -> int:
@@ -147,6 +162,11 @@ def _by_majority(classes: Classes, current: dict[int, Id], votes: Counter) -> Re
         is_clear = 2 * count > matches[written] and (count > 1 or true == current[written])
         if is_clear and true not in target.values():
             target[written] = true
+    if sum(meant != current[key] for key, meant in target.items()) > len(target) / 2:
+        # Most ids have moved, so even weak evidence beats leaving the others as they are.
+        for (written, true), _ in votes.most_common():
+            if written not in target and true not in target.values():
+                target[written] = true
     spare = [key for key in classes.ids if key not in target.values()]
     unsettled = [key for key in current if key not in target]
     if len(unsettled) == len(spare) == 1:

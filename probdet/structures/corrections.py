@@ -14,7 +14,13 @@ from probdet.distributions.moments import scale_covariance, transform_covariance
 from probdet.errors import InputError
 from probdet.structures import box_formats
 from probdet.structures.box_formats import as_written, image_sides, wrong_format
-from probdet.structures.class_ids import ClassIds, likelier_numbering, parse_class_ids, renumber
+from probdet.structures.class_ids import (
+    ClassIds,
+    likelier_numbering,
+    parse_class_ids,
+    renumber,
+    seem_reordered,
+)
 from probdet.structures.columns import Id, as_whole_numbers, whole_number
 from probdet.structures.ground_truth import Classes, GroundTruth
 from probdet.structures.match_sample import MatchSample, possible_readings
@@ -119,7 +125,7 @@ def correct_against(
         sides = image_sides(gt.images, image)
         sides[image < 0] = 1  # these detections are left out
         predictions = in_pixels(predictions, sides)
-    corrections = _checked_class_ids(gt, predictions, sample, corrections, where_needed)
+    corrections = _checked_class_ids(gt, predictions, image, sample, corrections, where_needed)
     predictions = with_class_ids(predictions, corrections, gt.classes)
     if where_needed and predictions.score.max(initial=0) <= 1:
         return predictions
@@ -290,6 +296,7 @@ def _vector_order(classes: Classes, target: dict[int, Id], shift: int | None) ->
 def _checked_class_ids(
     gt: GroundTruth,
     predictions: Predictions,
+    image: np.ndarray,
     sample: MatchSample,
     corrections: Corrections,
     where_needed: bool,
@@ -316,6 +323,10 @@ def _checked_class_ids(
         current = {key: spelled.get(key, key) for key in current}
 
     detection, matched = sample.pairs(predictions.mean[sample.detection], gt.box[sample.object])
+    if seem_reordered(gt, current, ids[detection], gt.label[matched]):
+        # Rare classes need more matches than the first sample holds.
+        sample = MatchSample.draw(gt, image, predictions.score, size=20)
+        detection, matched = sample.pairs(predictions.mean[sample.detection], gt.box[sample.object])
     likelier = likelier_numbering(gt, current, ids[detection], gt.label[matched])
     if likelier is None:
         return corrections

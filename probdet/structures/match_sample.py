@@ -35,16 +35,20 @@ class MatchSample:
     object_image: np.ndarray
 
     @classmethod
-    def draw(cls, gt: GroundTruth, image: np.ndarray, score: np.ndarray) -> Self:
-        """Sample from detections with these (N,) rows of `gt.images`, or -1, and (N,) scores."""
+    def draw(cls, gt: GroundTruth, image: np.ndarray, score: np.ndarray, size: int = 1) -> Self:
+        """Sample from detections with these (N,) rows of `gt.images`, or -1, and (N,) scores.
+
+        `size` multiplies the limits on the numbers of images and objects.
+        """
         # The last entry of each array stands for the row -1.
         objects = np.bincount(gt.image[~gt.crowd], minlength=len(gt.images) + 1)
         is_detected = np.zeros(len(objects), bool)
         is_detected[image] = True
         usable = np.flatnonzero(is_detected & (objects > 0))
-        affordable = _MOST_OBJECTS * len(usable) // max(objects[usable].sum(), 1)
+        affordable = size * _MOST_OBJECTS * len(usable) // max(int(objects[usable].sum()), 1)
+        count = min(size * _MOST_IMAGES, max(affordable, 2))
         is_chosen = np.zeros(len(objects), bool)
-        is_chosen[usable[evenly_spaced(len(usable), min(_MOST_IMAGES, max(affordable, 2)))]] = True
+        is_chosen[usable[evenly_spaced(len(usable), count)]] = True
 
         rows = np.flatnonzero(is_chosen[image])
         rows = rows[np.lexsort((-score[rows], image[rows]))]

@@ -123,6 +123,16 @@ def test_renumbered_classes(ids, option, settled):
     settled(gt, changed(results, category_id=lambda r: ids[r["category_id"] - 1]), option)
 
 
+def test_two_rare_classes_swapped_among_many_images(score):
+    gt, results = scene(images=900)
+    gt["categories"] += [{"id": 4, "name": "pin"}, {"id": 5, "name": "clip"}]
+    for row in range(0, 72, 3):
+        gt["annotations"][row]["category_id"] = 4 + row % 2
+        results[row]["category_id"] = 5 - row % 2
+    with pytest.raises(InputError, match="1=1,2=2,3=3,4=5,5=4"):
+        score(gt, results)
+
+
 def test_indices_against_ids_with_gaps(settled):
     gt, results = scene()
     gt["categories"] = changed(gt["categories"], id=lambda r: r["id"] ** 2)
