@@ -113,12 +113,10 @@ def likelier_numbering(
 def seem_reordered(
     gt: GroundTruth, current: dict[int, Id], written: np.ndarray, true_label: np.ndarray
 ) -> bool:
-    """Tell whether two or more ids mostly match another class; see `likelier_numbering`."""
+    """Tell whether some ids mostly match another class; see `likelier_numbering`."""
     votes = _votes(gt, written, true_label)
     target = _by_majority(gt.classes, current, votes).target
-    return (
-        sum(meant != current[key] and votes[key, meant] >= 3 for key, meant in target.items()) > 1
-    )
+    return sum(votes[key, meant] for key, meant in target.items() if meant != current[key]) >= 5
 
 
 def _votes(gt: GroundTruth, written: np.ndarray, true_label: np.ndarray) -> Counter:
