@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_score_threshold(parser, 0.5)
     parser.add_argument("--limit", type=int, metavar="N", help="draw only the first N images")
     options.add_images(parser)
+    options.add_corrections(parser)
     options.add_open_images(parser)
 
 
@@ -26,8 +27,9 @@ def run(args: Namespace) -> int:
     from probdet.visualization.drawing import draw_all
 
     gt = options.ground_truth(args) if args.gt else None
+    predictions = options.corrected_predictions(args, gt)
     written, skipped = draw_all(
-        args.predictions, args.out, args.images, gt, args.score_threshold, args.limit
+        predictions, args.out, args.images, gt, args.score_threshold, args.limit
     )
     remark = f"; skipped {skipped} missing, unreadable or of the wrong size" if skipped else ""
     print(f"Drew {written} images in {args.out}{remark}.")

@@ -25,10 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from probdet.data import read_predictions
-
     gt = options.ground_truth(args) if args.gt else None
-    predictions = read_predictions(args.predictions)
+    predictions = options.corrected_predictions(args, gt)
     for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that exit handlers stop the servers
         signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
 

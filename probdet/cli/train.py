@@ -12,7 +12,7 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from functools import partial
 from typing import Any
 
-from probdet.cli import model_options, registered
+from probdet.cli import model_options, options, registered
 from probdet.errors import InputError
 
 
@@ -24,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--resume", action="store_true", help="go on from OUTPUT_DIR's checkpoint")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS")
+    options.add_annotation_reading(parser)
     registered.add_import(parser)
     model_options.add_launch(parser)
     parser.add_argument("overrides", nargs=REMAINDER, metavar="KEY VALUE", help="config overrides")
@@ -39,6 +40,9 @@ def run(args: Namespace) -> int:
         )
     if not args.config_file:
         raise InputError("Name a config, such as --config-file demo/retinanet.")
+    for name, value in options.annotation_reading(args).items():
+        if value:
+            args.overrides += [f"DATASETS.{name.upper()}", str(value)]
     cfg = load_config(args.config_file, args.overrides)
     job = partial(_run_in_process, args.imports, cfg, args.resume, args.eval_only, args.config_file)
     return launch(job, model_options.placement(args), cpu=cfg.MODEL.DEVICE == "cpu")

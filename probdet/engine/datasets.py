@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.utils import comm
 
 from probdet.data import read_ground_truth, scenes
+from probdet.data.io import GROUND_TRUTH_OPTIONS
 from probdet.data.sources import ImageSource
 from probdet.engine.registered import read_registered
 from probdet.errors import InputError
@@ -41,9 +43,10 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
     folders = cfg.DATASETS[f"{role}_IMAGES"] or [None]
     if names and len(folders) not in (1, len(names)):
         raise InputError(f"{option} needs one folder, or one for each of {len(names)} datasets.")
+    reading = {name: cfg.DATASETS[name.upper()] or None for name in GROUND_TRUTH_OPTIONS}
     datasets, split = [], "train" if role == "TRAIN" else None
     for index, name in enumerate(names):
-        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR), split)
+        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR), split, **reading)
         folder = folders[index % len(folders)] or folder
         source = ImageSource.of(gt, folder, option)
         datasets.append(Dataset(Path(name).stem, gt.replace(images=source.images), source.folder))
@@ -51,7 +54,7 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
 
 
 def load_ground_truth(
-    name: str, output: Path = Path("output"), split: str | None = None
+    name: str, output: Path = Path("output"), split: str | None = None, **reading: Any
 ) -> tuple[GroundTruth, str | None]:
     """Read the annotations of a file, a registered dataset or a split of generated scenes.
 
@@ -59,6 +62,7 @@ def load_ground_truth(
         name: the path or the name.
         output: the folder in which scenes are generated.
         split: which split to read of a file that has several, as YOLO's data.yaml has.
+        reading: further options of `read_ground_truth`, for a file.
 
     Returns:
         The annotations, and the image folder if the name implies one.
@@ -72,7 +76,7 @@ def load_ground_truth(
             f"The dataset {name!r} is neither a file nor a registered name. Check the path, or "
             "give the module that registers it to `probdet train --import`."
         )
-    return read_ground_truth(name, split=split), None
+    return read_ground_truth(name, split=split, **reading), None
 
 
 def _generate_scenes(folder: Path) -> Path:

@@ -117,7 +117,7 @@ def match_any_class(detections: Candidates, objects: GroundTruth) -> Matches:
         score=detections.score.double().numpy(),
         mean=detections.mean.double().numpy(),
     )
-    aligned = align(gt, predictions)
+    aligned = align(gt, predictions, box_format="xyxy", class_shift=0)  # known, so not checked
     matches = matches_on_objects(aligned)
     return matches.replace(detection=aligned.row[matches.detection])
 

@@ -98,6 +98,10 @@ def add_probdet_config(cfg: CfgNode) -> None:
     cfg.DATASETS.TEST_IMAGES = ()
     cfg.DATASETS.CALIBRATION = ()
     cfg.DATASETS.CALIBRATION_IMAGES = ()
+    # The options of `read_ground_truth`, for annotation files.
+    cfg.DATASETS.GT_BOX_FORMAT = ""
+    cfg.DATASETS.CROWDS = ""
+    cfg.DATASETS.SCORED_GT = False
     cfg.INPUT.SIZE_ROUNDING = "nearest"
     cfg.INPUT.SIXTEEN_BIT_SCALING = "stretch"
     cfg.SOLVER.OPTIMIZER = "SGD"

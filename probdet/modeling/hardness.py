@@ -88,7 +88,7 @@ def is_correct(detections: list[Candidates], targets: list[Instances]) -> Tensor
         score=_joined(image.score.double() for image in detections),
         mean=_joined(image.mean.double() for image in detections),
     )
-    aligned = align(gt, predictions)
+    aligned = align(gt, predictions, box_format="xyxy", class_shift=0)  # known, so not checked
     return torch.from_numpy(match_greedily(aligned, aligned.score).correct).to(device)
 
 
