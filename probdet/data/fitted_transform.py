@@ -12,6 +12,7 @@ from probdet.data.io import existing_path
 from probdet.errors import InputError, check_version
 from probdet.files import PathLike, write_text
 from probdet.structures import Metadata, Predictions
+from probdet.structures.corrections import require_corrections
 
 # The classes are imported only when a file asks for them, since they belong to higher layers.
 # What `FittedTransform.load` reads, by a file's `format`:
@@ -36,10 +37,12 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag_
     Attributes:
         version: the version of the file format.
         model: the name of the model that this was fitted to, as in `Metadata.model`.
+        corrections: those that the results needed, such as `box_format`, if any.
     """
 
     version: int = 1
     model: str
+    corrections: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
     def describe(self, metadata: Metadata) -> Metadata:
         """Return the metadata of predictions once this is applied, or refuse another model's."""
@@ -58,6 +61,7 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag_
                 f"but the predictions are of {metadata.model or 'a model with no name'}. Use the "
                 "same model, settings and calibration, or fit a new one."
             )
+        require_corrections(self.corrections or {}, metadata)
 
     @cached_property
     def digest(self) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 
 from probdet.calibration.certification import precision
 from probdet.calibration.certification.certificate import Certificate
@@ -20,6 +21,9 @@ from probdet.files import PathLike
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
 from probdet.structures.class_alignment import model_classes
 from probdet.structures.columns import positions
+from probdet.structures.corrections import (
+    recorded_corrections,
+)
 from probdet.structures.fitted_images import calibration_images, refuse_fitted
 
 _FEWEST_UNITS = 10
@@ -111,6 +115,7 @@ def certify(
     design_images = int(units.is_design_image.sum())
     certificate = Certificate(
         model=predictions.metadata.model,
+        corrections=recorded_corrections(predictions) or UNSET,
         statement=[],
         target_precision=guaranteed,
         confidence=confidence,

@@ -22,6 +22,10 @@ from probdet.files import PathLike
 from probdet.structures import Classes, GroundTruth, Metadata, Predictions
 from probdet.structures.class_alignment import activation_of, class_index, model_classes
 from probdet.structures.columns import Id
+from probdet.structures.corrections import (
+    likely_score_scale,
+    recorded_corrections,
+)
 from probdet.structures.fitted_images import refuse_fitted
 from probdet.structures.predictions import COVARIANCE_SUFFIX
 from probdet.structures.validation import refuse_rows
@@ -127,6 +131,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
 
         return cls(
             model=predictions.metadata.model,
+            corrections=recorded_corrections(predictions) or UNSET,
             classes=classes,
             scores=scores,
             inputs=inputs,
@@ -276,4 +281,6 @@ def _covariance_parts(predictions: Predictions, covariance: np.ndarray) -> dict[
 def _check_scores(predictions: Predictions) -> None:
     outside = (predictions.score < 0) | (predictions.score > 1)
     problem = "score must be from 0 to 1 to be calibrated."
+    if scale := likely_score_scale(predictions):
+        problem += f" Give `score_scale={scale}` to divide the scores."
     refuse_rows(outside, f"{predictions.source}, record", problem)
