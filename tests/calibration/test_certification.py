@@ -175,7 +175,8 @@ def test_refusals():
     trained = predictions.with_metadata(images=gt.images, trained_on=gt.images[:3])
     with pytest.raises(probdet.InputError, match="trained on 3 of these"):
         certify(gt, trained)
-    assert certify(gt, trained, keep_fitted=True).images == {"design": 25, "test": 75}
+    with pytest.raises(probdet.InputError, match="trained on 3 of these"):
+        certify(gt, trained, keep_fitted=True)  # no option makes such a guarantee true
 
 
 @pytest.mark.parametrize(("count", "target"), [(12, None), (12, 0.52), (150, None)])
