@@ -83,7 +83,7 @@ def add_steps(group: Any) -> None:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Spare the collector's passes over PyTorch's million objects, on import and again on exit."""
+    """Spare the collector's passes over PyTorch's many objects, on import and again on exit."""
     atexit.register(gc.freeze)
     gc.disable()
     try:

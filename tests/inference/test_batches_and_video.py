@@ -1,5 +1,6 @@
 """Several images in one call, and videos."""
 
+import json
 from pathlib import Path
 
 import av
@@ -75,6 +76,38 @@ def test_any_frames_can_be_read_and_are_upright(tmp_path):
     source = VideoSource.find([write_video(tmp_path / "phone.mp4", rotation=-90)])
     clockwise = [Image.fromarray(FRAMES[n]).transpose(Image.Transpose.ROTATE_270) for n in (1, 4)]
     np.testing.assert_array_equal(list(source[np.array([1, 4])].decode()), clockwise)
+
+
+def test_a_damaged_video_keeps_its_earlier_frames_and_says_so(probdet_cli, tmp_path):
+    clip = write_video(tmp_path / "clip.mp4", FRAMES * 4)
+    with av.open(str(clip)) as video:
+        position = [packet.pos for packet in video.demux()][10]
+    with clip.open("r+b") as file:
+        file.seek(position)
+        file.write(b"\xff" * 16)
+    out = tmp_path / "p.parquet"
+    printed = probdet_cli("predict", V1 / "retinanet.pth", clip, "--out", out, status=1)
+    assert "skipped 1 unreadable" in printed
+    assert 5 <= len(probdet.read_predictions(out).metadata.images) <= 10
+
+
+def test_a_registered_dataset_is_predicted_and_swept_by_name(scenes, probdet_cli, tmp_path):
+    gt = json.loads(scenes["test"].read_text())
+    gt["images"] = gt["images"][:2]
+    ids = [image["id"] for image in gt["images"]]
+    gt["annotations"] = [box for box in gt["annotations"] if box["image_id"] in ids]
+    (tmp_path / "two.json").write_text(json.dumps(gt))
+    places = str(tmp_path / "two.json"), str(scenes["test"].parent)
+    (tmp_path / "register_two.py").write_text(
+        "from detectron2.data.datasets import register_coco_instances\n"
+        f"register_coco_instances('two_scenes', {{}}, *{places!r})"
+    )
+    arguments = V1 / "retinanet.pth", "two_scenes", "--import", tmp_path / "register_two.py"
+    probdet_cli("predict", *arguments, "--out", tmp_path / "p.parquet")
+    probdet_cli("sweep", *arguments, "--severity", 1, "--corruption", "contrast", "--out", tmp_path)
+    for name in ("p", "severity_1"):
+        listed = probdet.read_predictions(tmp_path / f"{name}.parquet").metadata.images
+        assert listed.id.tolist() == ids
 
 
 def test_what_is_no_video_is_refused(tmp_path):

@@ -130,15 +130,20 @@ def test_a_graph_gives_what_its_predictor_gives_at_any_size(exported):
         assert_columns_agree(outputs, expected, 5e-3)
 
 
-def test_a_graph_predicts_without_pytorch_or_detectron2(exported, tmp_path):
-    predictor, path = exported
+def without(modules, *arguments):
+    """Run a command in a process in which importing any of `modules` fails."""
     program = (
-        "import sys; sys.modules.update(torch=None, torchvision=None, detectron2=None, onnx=None);"
+        f"import sys; sys.modules.update(dict.fromkeys({modules!r}));"
         f"sys.path.insert(0, {str(V1.parents[2])!r});"
         "from probdet.cli import main; sys.exit(main())"
     )
-    arguments = "predict", path, V1 / "scene.png", "--out", tmp_path / "p.parquet"
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+
+
+def test_a_graph_predicts_without_pytorch_or_detectron2(exported, tmp_path):
+    predictor, path = exported
+    arguments = "predict", path, V1 / "scene.png", "--out", tmp_path / "p.parquet"
+    without(["torch", "torchvision", "detectron2", "onnx"], *arguments)
     written, expected = probdet.read_predictions(arguments[-1]), predictor(V1 / "scene.png")
     assert written.metadata.to_dict() == expected.metadata.to_dict()
     assert written.metadata.trained_on.id.tolist() == ["scene.png"]
@@ -244,11 +249,20 @@ def test_a_calibration_exports_by_itself(
     assert outputs["accepted"].sum() == 4
 
 
+def test_a_label_of_no_known_class_is_sent_to_review(tmp_path):
+    calibration = make_calibration(Metadata(CLASSES), covariance=False)
+    certificate = make_certificate(calibration.describe(Metadata(CLASSES)))
+    export_calibration(calibration, tmp_path / "c.onnx", certificate)
+    inputs, _ = random_detections(4, np.random.default_rng(0), False)
+    inputs |= {"labels": np.array([0, 3, -4, 90]), "scores": np.full(4, 0.9, np.float32)}
+    assert run(tmp_path / "c.onnx", **inputs)["accepted"].tolist() == [True, False, False, False]
+
+
 def test_files_that_cannot_be_run_are_refused_with_the_mend(tmp_path):
     path = tmp_path / "model.onnx"
     with pytest.raises(InputError, match="does not exist"):
         Predictor.load(path)
-    export_calibration(Calibration.load(V1 / "calibration.json"), path)
+    without(["torch", "detectron2"], "export", V1 / "calibration.json", "--out", path)
     with pytest.raises(InputError, match="only a calibration"):
         Predictor.load(path)
 

@@ -71,7 +71,8 @@ def _reduce(
 ) -> GraphArray:
     x = x.astype(dtype or (np.int64 if x.dtype == bool else x.dtype))
     axes = range(x.ndim) if axis is None else np.atleast_1d(axis) % x.ndim
-    example = x.example.sum(axis, x.dtype, keepdims=keepdims)
+    example = x.example.sum(axis, x.dtype, keepdims=True)
+    example = example if keepdims else example.squeeze(axis)
     return x.apply(operator, example, list(axes), keepdims=keepdims)
 
 

@@ -4,6 +4,9 @@ Importing this module registers them. Each is documented where NumPy's version i
 Shapes: N detections, P pairs.
 """
 
+# A `GraphArray` stands in for an `ndarray` without being its subclass.
+# mypy: disable-error-code="misc"
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,17 +32,15 @@ class GraphIds(GraphArray):
         self.ids = ids
 
 
-@primitives.positions.register
-def _positions(values: GraphIds, keys: np.ndarray) -> Any:
+@primitives.positions.register(GraphIds)
+def _positions(values: Any, keys: np.ndarray) -> Any:
     table = np.append(primitives.positions(values.ids, keys), -1)
     known = (values >= 0) & (values < len(values.ids))
     return arrays.look_up(table, np.where(known, values, -1))
 
 
-@primitives.nearby_pairs.register
-def _nearby_pairs(
-    boxes: GraphArray, group: GraphArray, others: GraphArray, other_group: GraphArray
-) -> Iterator[tuple[GraphArray, GraphArray]]:
+@primitives.nearby_pairs.register(GraphArray)
+def _nearby_pairs(boxes: Any, group: Any, others: Any, other_group: Any) -> Iterator[Any]:
     paired = group[:, None] == other_group
     for axis in (0, 1):
         paired &= boxes[:, axis, None] <= others[:, axis + 2]
@@ -48,22 +49,20 @@ def _nearby_pairs(
     yield ours, theirs
 
 
-@primitives.add_pair_sums.register
-def _add_pair_sums(
-    sums: GraphArray, ours: GraphArray, weights: Sequence[GraphArray], values: GraphArray
-) -> None:
+@primitives.add_pair_sums.register(GraphArray)
+def _add_pair_sums(sums: Any, ours: Any, weights: Sequence[Any], values: Any) -> None:
     by_detection = sums.swapaxes(0, 1)
     np.add.at(by_detection, ours, np.stack(weights, 1)[:, :, None] * values[:, None])
     sums.name = by_detection.swapaxes(0, 1).name
 
 
-@primitives.reduce_pairs.register
-def _reduce_pairs(totals: GraphArray, ours: Any, values: Any, ufunc: Any) -> None:
+@primitives.reduce_pairs.register(GraphArray)
+def _reduce_pairs(totals: Any, ours: Any, values: Any, ufunc: Any) -> None:
     ufunc.at(totals, ours, values)
 
 
-@rank_in_image.register
-def _rank_in_image(image: GraphArray, priorities: GraphArray) -> GraphArray:
+@rank_in_image.register(GraphArray)
+def _rank_in_image(image: Any, priorities: Any) -> Any:
     row, ours = image.graph.arange(image.run_time_shape()[0]), priorities[:, None]
     ahead = (priorities > ours) | ((priorities == ours) & (row < row[:, None]))
     return (ahead & (image == image[:, None])).sum(1)

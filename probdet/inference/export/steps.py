@@ -91,12 +91,11 @@ def _as_predictions(raw: dict[str, Any], size: Any, metadata: Metadata) -> Predi
     assert metadata.classes is not None
     extras, image = dict(raw), Images.of([0], [""])
     label, covariance = extras.pop("labels"), extras.pop("covariances", None)
-    ids: list[Any] = [
-        GraphIds(np.zeros_like(label), image.id),  # type: ignore[arg-type]
-        GraphIds(label, metadata.classes.id_column),
-    ]
+    image_id: Any = GraphIds(label * 0, image.id)
+    category_id: Any = GraphIds(label, metadata.classes.id_column)
     return _GraphPredictions(
-        *ids,
+        image_id=image_id,
+        category_id=category_id,
         score=extras.pop("scores").astype(float),
         mean=extras.pop("boxes").astype(float),
         covariance=None if covariance is None else (covariance.astype(float) + covariance.mT) / 2,

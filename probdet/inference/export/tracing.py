@@ -72,7 +72,7 @@ class Graph:
         """Add a node that has one output."""
         return self.node_with_outputs(operator, inputs, [example], **attributes)[0]
 
-    def arange(self, length: "GraphArray") -> "GraphArray":
+    def arange(self, length: Any) -> "GraphArray":
         """Return 0, 1, ... up to a length that is known only at run time."""
         return self.node("Range", [0, length, 1], np.zeros(0, np.int64))
 
