@@ -11,7 +11,7 @@ from probdet.structures.class_alignment import align_classes
 from probdet.structures.columns import Columns
 from probdet.structures.corrections import Corrections, correct_against, describe_corrections
 from probdet.structures.fitted_images import fitted_images, training_images
-from probdet.structures.ground_truth import GroundTruth, Images
+from probdet.structures.ground_truth import Classes, GroundTruth, Images
 from probdet.structures.image_alignment import (
     count_unpredicted,
     image_index,
@@ -150,6 +150,8 @@ def place(
         of `gt.images`, with -1 for an image that the annotations rightly omit.
     """
     corrections = corrections or Corrections()
+    if not gt.rules.lists_every_class:
+        gt = _with_model_classes(gt, predictions)
     if corrections.join_by_id:
         predictions = without_file_names(predictions)
     # Open Images' files omit the images that have nothing verified.
@@ -162,6 +164,16 @@ def place(
             gt = gt.replace(notes=(*gt.notes, note))
     gt = _with_sizes(gt, predictions, image, measure)
     return gt, correct_against(gt, predictions, image, corrections, where_needed), image
+
+
+def _with_model_classes(gt: GroundTruth, predictions: Predictions) -> GroundTruth:
+    """Complete the classes of a ground truth that knows only those of its own objects."""
+    own_ids, classes = gt.classes.id_column, predictions.metadata.classes
+    if classes is not None:
+        return gt.with_classes(classes) if set(gt.classes.ids) <= set(classes.ids) else gt
+    if len(own_ids) and len(predictions) and own_ids.dtype != predictions.category_id.dtype:
+        return gt
+    return gt.with_classes(Classes.named_by_id(own_ids, np.unique(predictions.category_id)))
 
 
 def _noting_undetected(aligned: AlignedDetections, image: np.ndarray) -> AlignedDetections:

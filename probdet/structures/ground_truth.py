@@ -1,13 +1,18 @@
 """Annotated images, whichever format they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from probdet.structures.columns import Columns, Id, id_array
+from probdet.errors import InputError, first_few
+from probdet.structures import other_libraries
+from probdet.structures.boxes import area
+from probdet.structures.columns import Columns, Id, dense_codes, id_array, positions
+from probdet.structures.other_libraries import ClassNames
+from probdet.structures.validation import check_boxes
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,26 @@ class Classes:
 
     ids: tuple[Id, ...]
     names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, names: ClassNames) -> Self:
+        """Make classes from names by id, or from a list of names whose ids count from 0."""
+        by_id = names if isinstance(names, Mapping) else dict(enumerate(names))
+        return cls(tuple(sorted(by_id)), tuple(str(by_id[key]) for key in sorted(by_id)))
+
+    @classmethod
+    def named_by_id(cls, *id_columns: np.ndarray) -> Self:
+        """Make the classes that occur in some columns of ids, with their ids for names."""
+        ids = {key for column in id_columns for key in column.tolist()}
+        return cls.of({key: str(key) for key in id_array(list(ids), "`labels`").tolist()})
+
+    def category_ids(self, labels: np.ndarray) -> np.ndarray:
+        """Return the (N,) ids of `labels`, which are these classes' ids or their names."""
+        keys = np.array(self.names, object) if labels.dtype == object else self.id_column
+        if ((index := positions(labels, keys)) < 0).any():
+            unknown = first_few(dict.fromkeys(labels[index < 0].tolist()))
+            raise InputError(f"The `labels` {unknown} are not among the {len(self)} `class_names`.")
+        return self.id_column[index]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -35,6 +60,7 @@ class Images(Columns):
             still image. It is not part of `to_lists`, and so is not stored with predictions.
         folder: where the files are, if the annotations say so. It is not stored either.
         ignore_exif: whether boxes are always on the stored pixels, however EXIF turns a photo.
+        anonymous: whether the ids are mere positions, which change when tables are joined.
     """
 
     id: np.ndarray
@@ -44,6 +70,7 @@ class Images(Columns):
     sequence: np.ndarray | None = None
     folder: str | None = None
     ignore_exif: bool = False
+    anonymous: bool = False
 
     @classmethod
     def of(
@@ -56,6 +83,31 @@ class Images(Columns):
         """Make the table from lists. Sizes are in pixels, and are unknown if left out."""
         sizes = (np.array(size or [0] * len(id), dtype=np.int64) for size in (width, height))
         return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), *sizes)
+
+    @classmethod
+    def single(cls, image_id: Id | None, size: tuple[int, int] | None) -> Self:
+        """Make the table of one image, whose id and (width, height) may be unknown."""
+        width, height = size or (0, 0)
+        image_id = image_id.item() if hasattr(image_id, "item") else image_id
+        images = cls.of([0 if image_id is None else image_id], [""], [width], [height])
+        return images.replace(anonymous=image_id is None)
+
+    @classmethod
+    def merged(cls, tables: Sequence[Self]) -> tuple[Self, list[np.ndarray]]:
+        """Join tables so that each image stands once. Anonymous images are numbered in order.
+
+        Returns:
+            The joined table, and for each of `tables` its images' rows in that.
+        """
+        distinct = list({id(table): table for table in tables}.values())
+        if len({table.anonymous for table in distinct}) > 1:
+            raise InputError("Give an `image_id` for every image, or for none.")
+        joined = cls.concatenate(distinct)
+        if joined.anonymous:
+            joined = joined.replace(id=np.arange(len(joined)))
+        row, ends = dense_codes(joined.id.astype(object)), np.cumsum([len(t) for t in distinct])
+        rows_of = dict(zip(map(id, distinct), np.split(row, ends[:-1]), strict=True))
+        return joined[np.unique(row, return_index=True)[1]], [rows_of[id(t)] for t in tables]
 
     def to_lists(self) -> dict[str, list]:
         """Return the arguments of `of`, as a prediction file stores them."""
@@ -88,6 +140,7 @@ class DatasetRules:
         verified_labels_missing: the dataset has such labels, but their file was not found.
         challenge_ap: the dataset's own measure is the Open Images challenge's AP.
         lists_every_image: if false, detections on images that it omits are no mistake.
+        lists_every_class: if false, a model's other classes merely have no objects here.
         gives_image_sizes: if false, boxes are in pixels only in the images whose size was found.
         maps_to_coco: a model with COCO's classes is scored in those, by Open Images' names.
         detections_per_image: if set, AP counts only so many of an image's best detections, of all
@@ -98,6 +151,7 @@ class DatasetRules:
     verified_labels_missing: bool = False
     challenge_ap: bool = False
     lists_every_image: bool = True
+    lists_every_class: bool = True
     gives_image_sizes: bool = True
     maps_to_coco: bool = False
     detections_per_image: int | None = None
@@ -143,6 +197,90 @@ class GroundTruth(Columns):
     rules: DatasetRules = DatasetRules()
     difficult: np.ndarray | None = None
     frequency: tuple[str, ...] = ()
+
+    @classmethod
+    def from_arrays(
+        cls,
+        boxes: Any,
+        labels: Any,
+        image_size: tuple[int, int] | None = None,
+        *,
+        image_id: Id | None = None,
+        class_names: ClassNames | None = None,
+        crowd: Any = None,
+    ) -> Self:
+        """Make one image's ground truth from lists, arrays or tensors. `concatenate` joins images.
+
+        Args:
+            boxes: (M, 4) corners (x1, y1, x2, y2) in pixels.
+            labels: (M,) class ids or names.
+            image_size: (width, height) in pixels.
+            image_id: without one, images are numbered in the order in which they are joined.
+            class_names: the names by id, or a list of them whose ids count from 0.
+            crowd: (M,) whether each box is a crowd region.
+
+        Returns:
+            M objects on one image.
+
+        Example:
+            >>> first = GroundTruth.from_arrays([[0, 0, 20, 30]], ["cat"], (640, 480))
+            >>> second = GroundTruth.from_arrays([[5, 5, 90, 70]], ["dog"], (640, 480))
+            >>> GroundTruth.concatenate([first, second]).classes.names
+            ('cat', 'dog')
+        """
+        size = other_libraries.as_size(image_size)
+        box = other_libraries.as_corners(boxes, size)
+        check_boxes(box, "`boxes`, row")
+        ids = other_libraries.as_ids(labels, len(box))
+        classes = Classes.named_by_id(ids) if class_names is None else Classes.of(class_names)
+        crowd = np.zeros(len(box)) if crowd is None else crowd
+        return cls(
+            image=np.zeros(len(box), np.int64),
+            label=positions(classes.category_ids(ids), classes.id_column),
+            box=box,
+            area=area(box),
+            crowd=other_libraries.as_array(crowd, "crowd", (len(box),), bool),
+            images=Images.single(image_id, size),
+            classes=classes,
+            rules=DatasetRules(lists_every_class=class_names is not None),
+        )
+
+    @classmethod
+    def from_detectron2(cls, instances: Any, **options: Any) -> Self:
+        """Convert `Instances` with `gt_boxes` and `gt_classes`; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.detectron2_objects(instances) | options)
+
+    @classmethod
+    def from_torchvision(cls, target: Mapping[str, Any], **options: Any) -> Self:
+        """Convert a target with "boxes" and "labels"; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.torchvision_objects(target) | options)
+
+    @classmethod
+    def from_transformers(cls, labels: Mapping[str, Any], **options: Any) -> Self:
+        """Convert one unpadded image's "labels" from a processor; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.transformers_objects(labels) | options)
+
+    @classmethod
+    def from_supervision(cls, detections: Any, **options: Any) -> Self:
+        """Convert `supervision.Detections`; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.supervision_boxes(detections) | options)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Return the images and objects of all parts, which must agree on their classes."""
+        if not parts[0].rules.lists_every_class:
+            classes = Classes.named_by_id(*(part.classes.id_column for part in parts))
+            parts = [part.with_classes(classes) for part in parts]
+        if len({part.classes for part in parts}) > 1:
+            raise InputError("The ground truths differ in their classes; give one `class_names`.")
+        images, rows = Images.merged([part.images for part in parts])
+        moved = [part.replace(image=row[part.image]) for part, row in zip(parts, rows, strict=True)]
+        return super().concatenate(moved).replace(images=images)
+
+    def with_classes(self, classes: Classes) -> Self:
+        """Return the same objects under a list of classes that includes their own ids."""
+        label = positions(self.classes.id_column, classes.id_column)[self.label]
+        return self.replace(label=label, classes=classes)
 
     @property
     def trainable(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Probabilistic detections, and what is known of the model that made them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -10,8 +10,11 @@ import numpy as np
 from probdet.distributions import FAMILIES, BoxDistribution
 from probdet.distributions.gaussian import edge_sigma
 from probdet.errors import InputError, check_version
-from probdet.structures.columns import Columns, positions
+from probdet.structures import other_libraries
+from probdet.structures.columns import Columns, Id, positions
 from probdet.structures.ground_truth import Classes, Images
+from probdet.structures.other_libraries import ClassNames, as_array
+from probdet.structures.validation import check_predictions
 
 # Version 2 added families other than the Gaussian, and relative boxes. Files with neither are
 # written as version 1.
@@ -132,6 +135,121 @@ class Predictions(Columns):
     metadata: Metadata = field(default_factory=Metadata)
     source: str = "the predictions"
     read_as: str = "xyxy"
+
+    @classmethod
+    def from_arrays(
+        cls,
+        boxes: Any,
+        scores: Any,
+        labels: Any,
+        image_size: tuple[int, int] | None = None,
+        *,
+        image_id: Id | None = None,
+        class_names: ClassNames | None = None,
+        covariances: Any = None,
+        probs: Any = None,
+    ) -> Self:
+        """Make one image's predictions from lists, arrays or tensors. `concatenate` joins images.
+
+        Args:
+            boxes: (N, 4) corners (x1, y1, x2, y2) in pixels of the original image.
+            scores: (N,).
+            labels: (N,) class ids or names.
+            image_size: (width, height) in pixels.
+            image_id: without one, images are numbered in the order in which they are joined.
+            class_names: the names by id, or a list of them whose ids count from 0. With them,
+                classes are joined to the ground truth's or a calibration's by name.
+            covariances: (N, 4, 4) over the corners, in square pixels.
+            probs: (N, K) sigmoid values, or (N, K + 1) softmax values with background last.
+
+        Returns:
+            N detections, checked as those of a file are.
+
+        Example:
+            >>> Predictions.from_arrays([[10, 20, 110, 90]], [0.9], [3], image_size=(640, 480)).mean
+            array([[ 10.,  20., 110.,  90.]])
+        """
+        size = other_libraries.as_size(image_size)
+        corners, image = other_libraries.as_corners(boxes, size), Images.single(image_id, size)
+        count, classes = len(corners), None if class_names is None else Classes.of(class_names)
+        category_id = other_libraries.as_ids(labels, count)
+        if covariances is not None:
+            covariances = as_array(covariances, "covariances", (count, 4, 4))
+        predictions = cls(
+            image_id=image.id.repeat(count),
+            category_id=category_id if classes is None else classes.category_ids(category_id),
+            score=as_array(scores, "scores", (count,)),
+            mean=corners,
+            covariance=covariances,
+            probs=None if probs is None else as_array(probs, "probs", (count, -1), np.float32),
+            metadata=Metadata(classes, images=image),
+        )
+        check_predictions(predictions)
+        return predictions
+
+    @classmethod
+    def from_detectron2(cls, instances: Any, **options: Any) -> Self:
+        """Convert a Detectron2 model's `Instances`; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.detectron2_detections(instances) | options)
+
+    @classmethod
+    def from_torchvision(cls, output: Mapping[str, Any], **options: Any) -> Self:
+        """Convert one image's "boxes", "scores" and "labels"; `options` go to `from_arrays`."""
+        return cls.from_arrays(**other_libraries.dictionary_detections(output) | options)
+
+    @classmethod
+    def from_transformers(cls, output: Mapping[str, Any], **options: Any) -> Self:
+        """Convert one result of `post_process_object_detection`; `options` go to `from_arrays`."""
+        return cls.from_torchvision(output, **options)
+
+    @classmethod
+    def from_supervision(cls, detections: Any, **options: Any) -> Self:
+        """Convert `supervision.Detections`, such as Ultralytics'; `options` go to `from_arrays`."""
+        if detections.confidence is None and len(detections):
+            raise InputError("The `detections` have no `confidence`, which predictions need.")
+        scores = detections.confidence if len(detections) else []
+        arguments = other_libraries.supervision_boxes(detections) | {"scores": scores}
+        predictions = cls.from_arrays(**arguments | options)
+        if detections.tracker_id is None:
+            return predictions
+        return predictions.with_extras(tracker_id=np.array(detections.tracker_id))
+
+    def to_supervision(self) -> Any:
+        """Return one image's `supervision.Detections`; its `data` has `covariance` and extras."""
+        import supervision
+
+        if len(set(self.image_id.tolist())) > 1:
+            raise InputError("supervision holds one image's detections; slice out one `image_id`.")
+        class_id = self.category_id
+        if class_id.dtype == object:  # supervision needs numbers
+            classes = self.metadata.classes or Classes.named_by_id(class_id)
+            class_id = positions(class_id, classes.id_column)
+        data = {"class_name": self.class_name.astype(str), **self.extras}
+        if self.covariance is not None:
+            data["covariance"] = self.covariance
+        tracker_id = data.pop("tracker_id", None)
+        return supervision.Detections(
+            self.mean, confidence=self.score, class_id=class_id, tracker_id=tracker_id, data=data
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Return the detections of all parts, which are of one model, and list all their images."""
+        metadata, tables = parts[0].metadata, [part.metadata.images for part in parts]
+        if any(table is not metadata.images for table in tables):
+            listed = [table for table in tables if table is not None]
+            images, rows = Images.merged(listed)
+            complete = len(listed) == len(parts)
+            if images.anonymous and complete:
+                parts = [
+                    part.replace(image_id=images.id[row][positions(part.image_id, table.id)])
+                    for part, table, row in zip(parts, listed, rows, strict=True)
+                ]
+            metadata = Metadata.joined([part.metadata for part in parts])
+            metadata = replace(metadata, images=images if complete else None)
+        # A part without detections need not have the others' columns.
+        filled = [part for part in parts if len(part)] or parts[:1]
+        return super().concatenate(filled).replace(metadata=metadata)
 
     @property
     def sigma(self) -> np.ndarray | None:

@@ -1,11 +1,17 @@
 """Checks that name the first bad record."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from probdet.distributions import FAMILIES
 from probdet.distributions.gaussian import cholesky
 from probdet.errors import InputError, first_few
-from probdet.structures.predictions import Predictions
+
+if TYPE_CHECKING:  # its constructors call these checks
+    from probdet.structures.predictions import Predictions
 
 _ROUNDING = 1e-4  # relative to a covariance's trace; covers files written with five digits
 _BLOCK = 8192  # rows whose intermediate arrays stay in the processor's cache

@@ -192,7 +192,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
             metadata = replace(metadata, activation=activation_of(predictions, metadata.classes))
             probs = with_score(probs, label, score, metadata.activation == "softmax")
 
-        covariance, columns = self._covariance_and_columns(predictions)
+        covariance, columns = self._covariance_and_columns(self._in_own_classes(predictions))
         outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
         kept = {
             name: column
@@ -206,6 +206,17 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
             extras={"raw_score": predictions.score} | kept | columns,
             metadata=metadata,
         )
+
+    def _in_own_classes(self, predictions: Predictions) -> Predictions:
+        """Give detections this calibration's ids, where they number the same names otherwise."""
+        classes = predictions.metadata.classes
+        if (
+            classes is None
+            or classes == self.classes
+            or not set(classes.names) <= set(self.classes.names)
+        ):
+            return predictions
+        return predictions.replace(category_id=self.classes.category_ids(predictions.class_name))
 
     @property
     def _uses_covariance(self) -> bool:
