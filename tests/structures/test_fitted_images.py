@@ -144,5 +144,5 @@ def test_a_frozen_detector_is_calibrated_on_the_images_of_its_head(
     for _ in range(2):
         probdet_cli("train", "--config-file", config, "--resume", "OUTPUT_DIR", tmp_path, *options)
     metadata = probdet.Predictor.load(tmp_path)(scenes["val"].with_name("val_00000.png")).metadata
-    assert metadata.radii is not None
+    assert metadata.family == "edge_mixture"
     assert metadata.trained_on is not None
