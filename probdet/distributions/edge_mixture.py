@@ -16,7 +16,13 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from probdet.distributions.arrays import normal_cdf, normal_quantile, repeat_until, row_blocks
+from probdet.distributions.arrays import (
+    known_true,
+    normal_cdf,
+    normal_quantile,
+    repeat_until,
+    row_blocks,
+)
 from probdet.distributions.base import REGION_LEVELS, BoxDistribution, check_level
 from probdet.distributions.energy import NODES, expected_norm
 
@@ -170,8 +176,8 @@ class EdgeMixture(BoxDistribution):
         mean = np.einsum("kmen,kmen->men", weight, shift)
         square = np.einsum("kmen,kmen->men", weight, shift * shift + sigma * sigma)
         moments = np.einsum("min,mjn->ijn", regime_weight[:, None] * mean, mean)
-        of_one_edge = np.einsum("mn,men->en", regime_weight, square)
-        moments = np.where(np.eye(4, dtype=bool)[..., None], of_one_edge, moments)
+        for edge, moment in enumerate(np.einsum("mn,men->en", regime_weight, square)):
+            moments[edge, edge] = moment
         return ((moments + moments.swapaxes(0, 1)) / 2).T.copy()
 
     def edge_cdf(self, boxes: np.ndarray) -> np.ndarray:
@@ -257,7 +263,7 @@ def _cdf_and_density(mixture: Components, error: np.ndarray) -> tuple[np.ndarray
     """Return each edge's marginal distribution function and density at `error`, all (4, N)."""
     z = (error - mixture.shift) / mixture.sigma
     weight = mixture.weight * mixture.regime_weight[:, None]
-    density = np.einsum("kmen,kmen->en", weight, np.exp(-z * z / 2) / mixture.sigma) / _ROOT_TWO_PI
+    density = np.einsum("kmen,kmen->en", weight, np.exp(z * z * -0.5) / mixture.sigma) / _ROOT_TWO_PI
     return np.einsum("kmen,kmen->en", weight, normal_cdf(z)), density
 
 
@@ -272,6 +278,8 @@ def _quantile(mixture: Components, probability: np.ndarray) -> np.ndarray:
         cdf, density = _cdf_and_density(mixture, error)
         probit = normal_quantile(cdf.clip(_TINY, 1 - 1e-16))  # linear where one component rules
         done = abs(probit - target) < 1e-6
+        if known_true(done.all()):
+            return (error, low, high), np.True_
         low, high = np.where(probit < target, error, low), np.where(probit > target, error, high)
         slope = density * _ROOT_TWO_PI * np.exp(probit * probit / 2)
         step = error - (probit - target) / slope.clip(min=_TINY)

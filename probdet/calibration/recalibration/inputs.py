@@ -58,7 +58,7 @@ class Detections(Columns):
     @property
     def edge_size(self) -> np.ndarray:
         """(N, 4), the box's extent across each edge, of at least a pixel."""
-        return np.tile((self.box[:, 2:] - self.box[:, :2]).clip(min=1), 2)
+        return np.maximum(self.box.take([2, 3, 2, 3], 1) - self.box.take([0, 1, 0, 1], 1), 1)
 
     @property
     def margin(self) -> np.ndarray:
