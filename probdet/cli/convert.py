@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_images(parser)
     options.add_image_size(parser)
     options.add_corrections(parser)
-    options.add_open_images(parser)
+    options.add_ground_truth_reading(parser)
 
 
 def run(args: Namespace) -> None:
@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
     from probdet.structures import GroundTruth
 
     source, gt = args.source, options.ground_truth(args) if args.gt else None
-    if gt is None and (args.scored_gt or holds_ground_truth(source)):
+    if gt is None and (args.imports or args.scored_gt or holds_ground_truth(source)):
         source = options.ground_truth(args, masks=True, path=source)
     corrections = options.corrections(args)
     written = convert(source, args.out, gt, args.images, image_size=args.image_size, **corrections)

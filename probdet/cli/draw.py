@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="draw only the first N images")
     options.add_images(parser)
     options.add_corrections(parser)
-    options.add_open_images(parser)
+    options.add_ground_truth_reading(parser)
 
 
 def run(args: Namespace) -> int:

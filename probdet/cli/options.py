@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from probdet import files
+from probdet.cli import registered
 
 if TYPE_CHECKING:
     from probdet.data.fitted_transform import FittedTransform
@@ -105,7 +106,7 @@ def add_ground_truth(parser: ArgumentParser) -> None:
         "--keep-fitted", action="store_true", help="keep images that the model was fitted on"
     )
     add_corrections(parser)
-    add_open_images(parser)
+    add_ground_truth_reading(parser)
 
 
 def add_corrections(parser: ArgumentParser) -> None:
@@ -152,8 +153,9 @@ def add_annotation_reading(parser: ArgumentParser) -> None:
     group.add_argument("--scored-gt", action="store_true", help="accept annotations with scores")
 
 
-def add_open_images(parser: ArgumentParser) -> None:
+def add_ground_truth_reading(parser: ArgumentParser) -> None:
     """Add the options that `ground_truth` reads."""
+    registered.add_import(parser)
     add_annotation_reading(parser)
     group = parser.add_argument_group("Open Images files (default: those beside the boxes)")
     group.add_argument("--labels", metavar="CSV", help="verified image-level labels")
@@ -173,7 +175,8 @@ def ground_truth(args: Namespace, masks: bool = False, path: str | None = None) 
     from probdet.data import read_ground_truth
 
     companions = {name: getattr(args, name) for name in ("labels", "class_names", "hierarchy")}
-    return read_ground_truth(path or args.gt, masks, **companions, **annotation_reading(args))
+    source = registered.resolve_dataset(path or args.gt, args.imports)
+    return read_ground_truth(source, masks, **companions, **annotation_reading(args))
 
 
 def annotation_reading(args: Namespace) -> dict[str, Any]:

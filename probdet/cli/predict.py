@@ -99,11 +99,11 @@ def _source(args: Namespace) -> "ImageSource":
     from probdet.data.video import VideoSource, is_video
     from probdet.structures import GroundTruth
 
-    gt, folder = registered.resolve_dataset(args.source[0], args.images, args.imports)
+    gt = registered.resolve_dataset(args.source[0], args.imports)
     if isinstance(gt, GroundTruth):
         if len(args.source) > 1:
             raise InputError(f"{args.source[0]} is a dataset, so give no other source with it.")
-        return ImageSource.of(gt, folder)
+        return ImageSource.of(gt, args.images)
     if any(map(is_video, args.source)):
         return VideoSource.find(args.source)
     return find_source(args.source, args.images)

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,27 +22,21 @@ def add_import(parser: ArgumentParser) -> None:
     )
 
 
-def resolve_dataset(
-    name: "PathLike", images: "PathLike | None", imports: Sequence[str]
-) -> "tuple[PathLike | GroundTruth, PathLike | None]":
-    """Replace the name of a registered dataset by its ground truth and its image folder.
+def resolve_dataset(name: "PathLike", imports: Sequence[str]) -> "PathLike | GroundTruth":
+    """Return the ground truth of a registered dataset, or `name` itself if it names none.
 
     Args:
         name: an annotation file or a registered name, as given on the command line.
-        images: the image folder that the user gave, if any, which stands.
         imports: the values of `--import`. Without any, Detectron2 is not loaded.
-
-    Returns:
-        The ground truth and the folder, or else `name` and `images` as they were.
     """
     if not imports:
-        return name, images
+        return name
     from detectron2.data import DatasetCatalog
 
     from probdet.engine.registered import import_modules, read_registered
 
     import_modules(imports)
     if str(name) not in DatasetCatalog:
-        return name, images
+        return name
     gt, folder = read_registered(str(name))
-    return gt, images or Path(folder)
+    return replace(gt, images=replace(gt.images, folder=folder))

@@ -15,7 +15,7 @@ from probdet.files import check_outputs, writing
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("gt", metavar="GT", help="Open Images' box CSV")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    options.add_open_images(parser)
+    options.add_ground_truth_reading(parser)
 
 
 def run(args: Namespace) -> None:

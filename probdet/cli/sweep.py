@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from probdet import file_kinds
-from probdet.cli import model_options, options, registered
+from probdet.cli import model_options, options
 from probdet.files import check_outputs, locked, write_json
 
 
@@ -28,7 +28,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_corruption(parser)
     options.add_score_threshold(parser, "the best F1 on the clean images")
     options.add_ground_truth(parser)
-    registered.add_import(parser)
     model_options.add_predictor(parser)
 
 
@@ -44,7 +43,6 @@ def run(args: Namespace) -> int:
     from probdet.inference.sweep import sweep
     from probdet.visualization.html import write_html
 
-    args.gt, args.images = registered.resolve_dataset(args.gt, args.images, args.imports)
     gt, settings = options.ground_truth(args), options.alignment(args)
     with locked(out / ".sweep.lock", out):
         result = sweep(

@@ -91,7 +91,7 @@ def test_a_damaged_video_keeps_its_earlier_frames_and_says_so(probdet_cli, tmp_p
     assert 5 <= len(probdet.read_predictions(out).metadata.images) <= 10
 
 
-def test_a_registered_dataset_is_predicted_and_swept_by_name(scenes, probdet_cli, tmp_path):
+def test_a_registered_dataset_is_given_to_commands_by_name(scenes, probdet_cli, tmp_path):
     gt = json.loads(scenes["test"].read_text())
     gt["images"] = gt["images"][:2]
     ids = [image["id"] for image in gt["images"]]
@@ -108,6 +108,13 @@ def test_a_registered_dataset_is_predicted_and_swept_by_name(scenes, probdet_cli
     for name in ("p", "severity_1"):
         listed = probdet.read_predictions(tmp_path / f"{name}.parquet").metadata.images
         assert listed.id.tolist() == ids
+    registered, predictions = arguments[1:], tmp_path / "p.parquet"
+    for number, truth in enumerate([registered, [tmp_path / "two.json"]]):
+        probdet_cli("evaluate", *truth, predictions, "--json", tmp_path / f"{number}.json")
+    by_name, by_file = (json.loads((tmp_path / f"{n}.json").read_text()) for n in range(2))
+    assert by_name["ap"] == by_file["ap"]
+    probdet_cli("convert", *registered, tmp_path / "copy.json")
+    assert len(probdet.read_ground_truth(tmp_path / "copy.json")) == len(gt["annotations"])
 
 
 def test_what_is_no_video_is_refused(tmp_path):
