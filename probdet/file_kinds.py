@@ -23,6 +23,7 @@ DRIFT_REPORT = "a drift report"
 FUSED_VIEWS = "fused views"
 HTML_REPORT = "an HTML report"
 MARKDOWN_TABLE = "a comparison in Markdown"
+LATEX_TABLE = "a comparison in LaTeX"
 PLOT = "a plot"
 DRAWING = "a drawing"
 DRAWN_VIDEO = "a drawn video"
@@ -32,6 +33,7 @@ PREDICTION_COLUMNS = ("image_id", "category_id", "bbox", "score")
 PARQUET_START = b"PAR1"
 PLOT_CREATOR = "probdet plot"  # in a plot's metadata, which tells it from the user's own figures
 VIDEO_CREATOR = "probdet draw"  # likewise, in a drawn video's
+LATEX_START = "% Written by probdet compare."  # the first line of a comparison in LaTeX
 DRAWING_SUFFIX = ".drawn.jpg"
 
 _SAMPLE_BYTES = 1 << 16
@@ -54,6 +56,7 @@ _BY_START = {
     CHECKPOINT: rb"PK\x03\x04.{26,200}data\.pkl",
     HTML_REPORT: rb"<!doctype html>.{0,1000}<title>probdet on ",
     MARKDOWN_TABLE: rb"\| Metric .*paired resamples",
+    LATEX_TABLE: re.escape(LATEX_START.encode()),
 }
 # PNG, JPEG, and SVG, PDF and EPS as Matplotlib starts them. A paper that includes a plot copies
 # its metadata, but starts otherwise.

@@ -25,6 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--markdown", nargs="?", const="-", metavar="F", help="write Markdown here, or print it"
     )
+    parser.add_argument(
+        "--latex", nargs="?", const="-", metavar="F", help="write LaTeX here, or print it"
+    )
     options.add_ground_truth(parser)
 
 
@@ -32,8 +35,9 @@ def run(args: Namespace) -> None:
     from probdet.evaluation.comparison import compare
     from probdet.files import write_json, write_text
 
-    markdown = {} if args.markdown == "-" else {"markdown": file_kinds.MARKDOWN_TABLE}
-    options.check_outputs(args, json=file_kinds.COMPARISON, html=file_kinds.HTML_REPORT, **markdown)
+    kinds = {"markdown": file_kinds.MARKDOWN_TABLE, "latex": file_kinds.LATEX_TABLE}
+    to_files = {name: kind for name, kind in kinds.items() if getattr(args, name) != "-"}
+    options.check_outputs(args, json=file_kinds.COMPARISON, html=file_kinds.HTML_REPORT, **to_files)
     comparison = compare(
         options.ground_truth(args),
         args.predictions,
@@ -47,9 +51,12 @@ def run(args: Namespace) -> None:
     for name, report in comparison.reports.items():
         notes = [options.with_flags(note, vars(args)) for note in report.notes]
         comparison.reports[name] = replace(report, notes=notes)
-    print(comparison.table(markdown=args.markdown == "-"))
-    if args.markdown not in (None, "-"):
-        write_text(args.markdown, comparison.table(markdown=True) + "\n")
+    texts = [(args.markdown, comparison.table(markdown=True)), (args.latex, comparison.latex())]
+    printed = [text for path, text in texts if path == "-"]
+    print("\n\n".join(printed) or comparison.table())
+    for path, text in texts:
+        if path not in (None, "-"):
+            write_text(path, text + "\n")
     if args.json:
         write_json(args.json, comparison.to_dict())
     if args.html:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from probdet import file_kinds
 from probdet.data import align, read_ground_truth, read_predictions
 from probdet.data.io import GROUND_TRUTH_OPTIONS
 from probdet.errors import InputError
@@ -16,7 +17,15 @@ from probdet.evaluation.bootstrap import resampling
 from probdet.evaluation.bootstrap.statistics import ResampledReport
 from probdet.evaluation.evaluator import check_has_images, evaluate_aligned
 from probdet.evaluation.report import Report, to_builtins
-from probdet.evaluation.tables import LABELS, escaped, estimate, number, table
+from probdet.evaluation.tables import (
+    LABELS,
+    escaped,
+    estimate,
+    latex_escaped,
+    latex_table,
+    number,
+    table,
+)
 from probdet.files import PathLike
 from probdet.progress import progress
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
@@ -25,6 +34,11 @@ from probdet.structures.fitted_images import fitted_images
 from probdet.structures.overlaps import first_of_each
 
 _ROUNDING = 1e-6  # figures this close, relatively, differ only by how their files were stored
+OWN_DETECTIONS_CAPTION = (
+    "The partitions' scores and the calibration errors are of each file's own detections above its "
+    "threshold, averaged over IoU 0.5 to 0.95 and classes, and have no intervals. Lower is better, "
+    "except for counts and entropy."
+)
 
 
 class Scale(NamedTuple):
@@ -63,6 +77,7 @@ class Comparison:
             `better`: the name of the better of the two, or None if neither is shown to be.
         shared_objects: how many objects all sets find. Box and class scores are of these.
         resamples, confidence: the number of resamples, and the intervals' level.
+        shared_rows: by name, the rows of a report's `details.matches` on the shared objects.
     """
 
     reports: dict[str, Report]
@@ -70,11 +85,13 @@ class Comparison:
     shared_objects: int
     resamples: int
     confidence: float
+    shared_rows: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures and each set's report, as the JSON has them."""
         reports = {name: report.to_dict() for name, report in self.reports.items()}
-        return {"version": 1, **vars(self), "reports": reports}
+        figures = {name: value for name, value in vars(self).items() if name != "shared_rows"}
+        return {"version": 1, **figures, "reports": reports}
 
     def rows(self) -> tuple[list[str], list[list[str]]]:
         """Return the table's header and rows."""
@@ -92,6 +109,22 @@ class Comparison:
                 entry = self.metrics[key][name]
                 row += [estimate(entry), estimate(entry["difference"]), entry["better"] or ""]
         return header, [*rows.values(), thresholds]
+
+    def partition_rows(self) -> tuple[list[str], list[list[Any]]]:
+        """Return the header and rows of the partitions' scores and the calibration errors."""
+        reports = list(self.reports.values())
+        rows: list[list[Any]] = []
+        for partition, scores in reports[0].partitions.items():
+            title = f"{partition.replace('_', ' ')}s"
+            rows.append([title, *(report.counts[partition] for report in reports)])
+            for key in scores:
+                if key != "sigma":
+                    values = (report.partitions[partition][key] for report in reports)
+                    rows.append([f"{title}: {LABELS[key]}", *values])
+        for key in reports[0].calibration:
+            rows.append([LABELS[key], *(report.calibration[key] for report in reports)])
+        defined = [row for row in rows if any(value is not None for value in row[1:])]
+        return ["Partitions and calibration", *self.reports], defined
 
     def conclusions(self) -> Iterator[str]:
         """Yield sentences on where each set is better than the first, and where the first is."""
@@ -125,9 +158,19 @@ class Comparison:
         return notes
 
     def table(self, markdown: bool = False) -> str:
-        """Return the table, conclusions and notes, as plain text or Markdown."""
-        sentences = (escaped(text, markdown) for text in (*self.conclusions(), *self.notes))
-        return "\n\n".join([table(*self.rows(), markdown), *sentences])
+        """Return the tables, conclusions and notes, as plain text or Markdown."""
+        tables = (table(*rows, markdown) for rows in (self.rows(), self.partition_rows()))
+        return "\n\n".join([*tables, *(escaped(text, markdown) for text in self._sentences())])
+
+    def latex(self) -> str:
+        """Return the same as `table`, as LaTeX to input into a document. It needs no package."""
+        tables = (latex_table(*rows) for rows in (self.rows(), self.partition_rows()))
+        sentences = map(latex_escaped, self._sentences())
+        return "\n\n".join([file_kinds.LATEX_START, *tables, *sentences])
+
+    def _sentences(self) -> list[str]:
+        method, *notes = self.notes
+        return [*self.conclusions(), method, OWN_DETECTIONS_CAPTION, *notes]
 
     def __repr__(self) -> str:
         return self.table()
@@ -193,7 +236,7 @@ def compare(
     for key in figures[first]:
         values = {name: figures[name][key] for name in reports}
         metrics[key] = _entries(values, SCALES[key], confidence, reports[first].images)
-    return Comparison(reports, to_builtins(metrics), len(rows[first]), resamples, confidence)
+    return Comparison(reports, to_builtins(metrics), len(rows[first]), resamples, confidence, rows)
 
 
 def _without_any_fitted(

@@ -2,23 +2,30 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from probdet.evaluation.matching.greedy import match_greedily
+from probdet.evaluation.matching.greedy import GreedyMatches, match_greedily
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     LEFT_OUT,
     LOCALIZATION_ERROR,
     PARTITIONS,
     Matches,
+    best_of_class,
 )
-from probdet.evaluation.metrics.scores import Scores, true_labels
+from probdet.evaluation.metrics.scores import Scores, matched_scores, true_labels
+from probdet.evaluation.slices import Outcomes, Slice, failing_slices, measure_slices, slicings
 from probdet.files import PathLike, write_json
 from probdet.structures import AlignedDetections
+from probdet.structures.boxes import iou
+from probdet.structures.hierarchy import with_ancestors
+from probdet.structures.overlaps import first_of_each, overlapping
 
 FORMAT_VERSION = 1
+OBJECT_OUTCOMES = ("found", "wrong_class", "poorly_placed", "missed")
 
 Section = dict[str, float | None]
 
@@ -92,9 +99,36 @@ class Report:
     notes: list[str]
     details: Details = field(compare=False)
 
+    @cached_property
+    def slices(self) -> list[Slice]:
+        """Coverage, width, energy score and score calibration by class, size and score."""
+        kept, on_object = self.details.kept, self.details.on_object
+        box_scores = matched_scores(self.details.scores)
+        outcomes = Outcomes(
+            image=kept.image,
+            score=kept.score,
+            correct=self._verdicts.correct,
+            not_ignored=self._verdicts.not_ignored,
+            matched=self.details.matches.detection[on_object],
+            coverage_90=box_scores["coverage_90"][on_object],
+            mean_half_width_90=box_scores["mean_half_width_90"][on_object],
+            reg_energy=box_scores["reg_energy"][on_object],
+        )
+        divisions = slicings(kept.gt.classes.names, kept.label, kept.mean, kept.score)
+        return to_builtins(measure_slices(divisions, outcomes))
+
+    @property
+    def failing_slices(self) -> list[dict[str, Any]]:
+        """The slices whose regions or scores are wrong beyond chance, allowing for their number."""
+        return failing_slices(self.slices)
+
+    @cached_property
+    def _verdicts(self) -> GreedyMatches:
+        return match_greedily(self.details.kept, self.details.kept.score)
+
     def to_dict(self) -> dict[str, Any]:
         """Return the figures in built-in types, as the JSON has them."""
-        names = (f.name for f in fields(self) if f.name != "details")
+        names = [f.name for f in fields(self) if f.name != "details"] + ["slices", "failing_slices"]
         return {"version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
 
     def __getitem__(self, key: str) -> Any:
@@ -131,7 +165,8 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
 
         - `row` in the predictions, and `detection`, the row in `report.details.kept`;
         - `object`, the row in the ground truth or -1, and `iou` with it;
-        - `partition` by name, and `wrong_class` for a well-placed box of another class;
+        - `partition` by name, and `wrong_class` for a box that is well placed on an object of
+          another class, and on no annotation of its own;
         - `correct` and `not_ignored`, the verdicts of `match_greedily`;
         - `energy_score` in pixels, and `nll` and `entropy` in nats.
     """
@@ -139,13 +174,17 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
     used = matches.partition[:, 0] != LEFT_OUT
     matches, label = matches[used], true_labels(kept, matches)[used]
     partition = matches.partition[:, 0]
-    verdicts = match_greedily(kept, kept.score)
+    verdicts = report._verdicts
+    wrong_class = (partition <= DUPLICATE) & (label != kept.label[matches.detection])
+    wrong_class &= verdicts.not_ignored[matches.detection]
+    suspects = kept[matches.detection[wrong_class]]
+    wrong_class[wrong_class] = best_of_class(suspects, with_ancestors(kept.gt), iou)[1] < 0.5
     return {
         "row": kept.row[matches.detection],
         "detection": matches.detection,
         "object": matches.object,
         "partition": _PARTITION_NAMES[partition],
-        "wrong_class": (partition <= DUPLICATE) & (label != kept.label[matches.detection]),
+        "wrong_class": wrong_class,
         "correct": verdicts.correct[matches.detection],
         "not_ignored": verdicts.not_ignored[matches.detection],
         "iou": matches.iou,
@@ -153,3 +192,28 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
         "nll": scores["reg_nll"][used],
         "entropy": scores["reg_entropy"][used],
     }
+
+
+def object_outcomes(report: Report) -> np.ndarray:
+    """Return what became of each object, at an IoU of 0.5 and the report's score threshold.
+
+    Returns:
+        (M,) for the rows of the ground truth: "ignored" for a crowd, or else the first of
+        `OBJECT_OUTCOMES` that holds. An object is "found" by a correct detection, has the
+        "wrong_class" if such a box is on it, is "poorly_placed" if a localization error is, and is
+        otherwise "missed".
+    """
+    kept, results = report.details.kept, detection_results(report)
+    gt, verdicts = kept.gt, report._verdicts
+    outcomes = np.full(len(gt), "missed", object)
+    outcomes[results["object"][results["partition"] == "localization_error"]] = "poorly_placed"
+    outcomes[results["object"][results["wrong_class"]]] = "wrong_class"
+
+    # A correct detection's object is the one that it overlaps by the IoU of its verdict.
+    correct = kept[verdicts.correct]
+    detection, candidate, overlap = overlapping(correct.mean, correct.image, gt.box, gt.image)
+    mismatch = abs(overlap - verdicts.iou[verdicts.correct][detection]).round(4)
+    of_other_class = gt.label[candidate] != correct.label[detection]
+    outcomes[candidate[first_of_each(detection, mismatch, of_other_class)]] = "found"
+    outcomes[gt.crowd] = "ignored"
+    return outcomes

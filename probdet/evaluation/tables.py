@@ -1,7 +1,8 @@
-"""Reports and other figures as tables of plain text or Markdown."""
+"""Reports and other figures as tables of plain text, Markdown or LaTeX."""
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 LABELS = {
@@ -35,7 +36,21 @@ REGION_COLUMNS = (
     "gate_95",
 )
 PARTITION_CAPTION = (
-    "Counts are at IoU 0.5. Scores average over IoU 0.5 to 0.95 and classes; lower is better."
+    "Counts are at IoU 0.5 and go by position alone, so true positives include wrong classes.\n"
+    "Scores average over IoU 0.5 to 0.95 and classes; lower is better."
+)
+_SLICES_PRINTED = 4  # for each kind of failure
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{character: f"{{{character}}}" for character in "[]*`"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
 )
 
 
@@ -80,6 +95,24 @@ def escaped(text: str, markdown: bool) -> str:
     return re.sub(r"([\\|*`<\[]|(?<!\w)_)", r"\\\1", text) if markdown else text
 
 
+def latex_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a LaTeX `tabular` that needs no package. The arguments are those of `table`."""
+
+    def line(cells: Sequence[object]) -> str:
+        return " & ".join(latex_escaped(number(cell)) for cell in cells) + r" \\"
+
+    start = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+    body = [r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
+    return "\n".join([start, *body, r"\end{tabular}"])
+
+
+def latex_escaped(text: str) -> str:
+    """Return LaTeX that prints `text` as it is, with a minus sign before negative numbers."""
+    text = escaped(text, markdown=False).translate(_LATEX_ESCAPES)
+    text = re.sub(r"-(?=-)", "-{}", text)  # two hyphens would be joined into a dash
+    return re.sub(r"(?<![^ (])-(?=\d)", "$-$", text)
+
+
 def _one_row(title: str, section: dict[str, Any]) -> str:
     return table([title, *(LABELS.get(key, key) for key in section)], [["", *section.values()]])
 
@@ -104,8 +137,8 @@ def _regions_caption(report: dict[str, Any]) -> str:
     return f"The same detections; {regions}. Half-widths are those of the 90% region."
 
 
-def report_table(report: dict[str, Any]) -> str:
-    """Return all that `evaluate` prints, given `Report.to_dict()`."""
+def main_sections(report: dict[str, Any]) -> dict[str, tuple[dict[str, Any], str]]:
+    """Return the figures and caption of each one-row table by title, given `Report.to_dict()`."""
     ap = {
         key: value
         for key, value in report["ap"].items()
@@ -114,15 +147,60 @@ def report_table(report: dict[str, Any]) -> str:
     matched = report["matched"]
     regions = {key: matched[key] for key in REGION_COLUMNS}
     scores = {key: value for key, value in matched.items() if key not in regions}
+    return {
+        "Precision": (ap, ""),
+        "Matched": (scores, "All detections on an object."),
+        "Regions": (regions, _regions_caption(report)),
+        "Calibration": (report["calibration"], ""),
+        **{name: (section, "") for name, section in report["further"].items()},
+    }
+
+
+def slice_name(entry: dict[str, Any]) -> str:
+    """Return a name such as "class dog" or "size small" for a slice or one of its failures."""
+    return f"{entry['by']} {entry['name']}"
+
+
+def slices_verdict(report: dict[str, Any]) -> str:
+    """Return a sentence on how many slices fail, given `Report.to_dict()`."""
+    failing = sum(bool(entry["failures"]) for entry in report["slices"])
+    return (
+        f"Of {len(report['slices'])} slices by class, size and score, {failing or 'none'} "
+        f"{'fail' if failing > 1 else 'fails'} beyond chance, allowing for their number."
+    )
+
+
+def _slices_block(report: dict[str, Any]) -> str:
+    """Return the worst few slices of each kind of failure."""
+    if not report["slices"]:
+        return ""
+    failures, rows = report["failing_slices"], []
+    for _, of_one_kind in groupby(failures, lambda failure: failure["failure"]):
+        for failure in islice(of_one_kind, _SLICES_PRINTED):
+            rows.append(
+                [slice_name(failure), failure["failure"], failure["stated"], estimate(failure)]
+            )
+    lines = [slices_verdict(report)]
+    if rows:
+        lines.insert(0, table(["Slice", "failure", "stated", "observed (95% interval)"], rows))
+    if len(rows) < len(failures):
+        lines.append("These are the worst; the JSON and the HTML report have all.")
+    return "\n".join(lines)
+
+
+def report_table(report: dict[str, Any]) -> str:
+    """Return all that `evaluate` prints, given `Report.to_dict()`."""
+    precision, *others = (
+        f"{_one_row(title, section)}\n{caption}".removesuffix("\n")
+        for title, (section, caption) in main_sections(report).items()
+    )
     blocks = [
         f"{report['images']} images, {report['protocol']} protocol, score threshold "
         f"{number(report['score_threshold'])} ({report['score_threshold_origin']})",
-        _one_row("Precision", ap),
+        precision,
         table(*partition_rows(report)) + f"\n{PARTITION_CAPTION}",
-        _one_row("Matched", scores) + "\nAll detections on an object.",
-        _one_row("Regions", regions) + f"\n{_regions_caption(report)}",
-        _one_row("Calibration", report["calibration"]),
-        *(_one_row(name, section) for name, section in report["further"].items()),
+        *others,
+        _slices_block(report),
         "\n".join(f"Note: {escaped(note, False)}" for note in report["notes"]),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from reference import perfect_crowd
 from workload import make_workload
 
 import probdet
+from probdet import file_kinds
 from probdet.data.formats import coco
 from probdet.evaluation.bootstrap.statistics import ResampledReport
 from probdet.structures import Images, Predictions
@@ -210,3 +212,27 @@ def test_commands_name_flags_in_their_notes(tmp_path, probdet_cli):
     assert "`keep_fitted`" in str(probdet.compare(truth, [fitted, fitted], resamples=20))
     assert "--keep-fitted" in probdet_cli("evaluate", truth, fitted)
     assert "--keep-fitted" in probdet_cli("compare", truth, fitted, fitted, "--markdown")
+
+
+def test_latex_has_the_partitions_and_keeps_names_as_text(tmp_path, probdet_cli):
+    gt, predictions = make_workload(10, classes=2, detections=10)
+    files = [tmp_path / name for name in ("gt.json", "a.parquet", r"\input{x}_5%&$^~#.parquet")]
+    coco.write(gt, files[0])
+    probdet.write_predictions(predictions, files[1])
+    probdet.write_predictions(predictions[::2], files[2])
+    command = ["compare", *files, "--resamples", 20, "--latex"]
+    printed = probdet_cli(*command, tmp_path / "table.tex")
+    latex = (tmp_path / "table.tex").read_text()
+    assert probdet_cli(*command) == latex
+    assert file_kinds.kind_of(tmp_path / "table.tex") == file_kinds.LATEX_TABLE
+    assert r"\textbackslash{}input\{x\}\_5\%\&\$\textasciicircum{}\textasciitilde{}\#" in latex
+    assert not re.search(r"(?<!\\)[%#_^~]|\\input", latex.partition("\n")[2])
+
+    report = probdet.evaluate(gt, predictions)
+    for label, value in {
+        "true positives: Brier": report.partitions["true_positive"]["cls_brier"],
+        "class MCE": report.calibration["cls_mce"],
+        "box CE": report.calibration["reg_ce"],
+    }.items():
+        assert f"{label} & {value:.3f} & " in latex
+        assert re.search(f"{label} +{value:.3f}", printed)

@@ -1,0 +1,160 @@
+"""Coverage, width, energy score and score calibration by class, size and score.
+
+A detection's slices follow from what the detector said: its class, its box's size and its score.
+Those are what a user knows of a new detection, and slicing by the true box would select on the
+error, so that even a calibrated detector would seem to fail.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probdet.evaluation.clustered import Groups
+
+FALSE_ALARM_RATE = 0.05  # of data sets in which a calibrated detector has any slice named
+REGIONS_TOO_SMALL = "regions too small"
+SCORES_TOO_HIGH, SCORES_TOO_LOW = "scores too high", "scores too low"
+FAILURES = (REGIONS_TOO_SMALL, SCORES_TOO_HIGH, SCORES_TOO_LOW)
+
+_LEVEL = 0.9
+_NEGLIGIBLE_GAP = 0.02  # between a stated and an observed share, however many detections show it
+_SIZE_NAMES, _SIZE_LIMITS = ("small", "medium", "large"), (32**2, 96**2)  # COCO's, in square pixels
+_SCORE_LIMITS = np.arange(1, 10) / 10
+_SCORE_NAMES = tuple(f"{tenth / 10:.1f} to {(tenth + 1) / 10:.1f}" for tenth in range(10))
+
+Slice = dict[str, Any]
+
+
+class Slicing(NamedTuple):
+    """One way to divide N detections: the slices' names, and the (N,) index of each one's slice."""
+
+    names: Sequence[str]
+    index: np.ndarray
+
+
+class Outcomes(NamedTuple):
+    """How each of N detections fared. M of them are on an object.
+
+    Attributes:
+        image, score: (N,) each detection's image, from 0, and its score.
+        correct, not_ignored: (N,) the verdicts of `match_greedily`.
+        matched: (M,) the rows of the detections that are on an object.
+        coverage_90: (M,) 1 where the 90% region holds the true box, 0 where not, and NaN with none.
+        mean_half_width_90, reg_energy: (M,) in pixels.
+    """
+
+    image: np.ndarray
+    score: np.ndarray
+    correct: np.ndarray
+    not_ignored: np.ndarray
+    matched: np.ndarray
+    coverage_90: np.ndarray
+    mean_half_width_90: np.ndarray
+    reg_energy: np.ndarray
+
+
+def slicings(
+    class_names: Sequence[str], label: np.ndarray, boxes: np.ndarray, score: np.ndarray | None
+) -> dict[str, Slicing]:
+    """Divide detections, or objects, by "class", by "size" and by "score".
+
+    Args:
+        class_names: the K classes.
+        label: (N,) indices into them.
+        boxes: (N, 4) corners in pixels.
+        score: (N,), or None for objects. Scores that are not probabilities give no slices.
+    """
+    area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    divisions = {
+        "class": Slicing(class_names, label),
+        "size": Slicing(_SIZE_NAMES, np.digitize(area, _SIZE_LIMITS)),
+    }
+    if score is not None and are_probabilities(score):
+        divisions["score"] = Slicing(_SCORE_NAMES, np.digitize(score, _SCORE_LIMITS))
+    return divisions
+
+
+def are_probabilities(score: np.ndarray) -> bool:
+    """Return whether all scores lie from 0 to 1, without which their calibration means nothing."""
+    return bool(((score >= 0) & (score <= 1)).all())
+
+
+def measure_slices(divisions: dict[str, Slicing], outcomes: Outcomes) -> list[Slice]:
+    """Return the figures and the failures of each slice that has a detection.
+
+    A slice fails if its p-value, times the number of tests (Bonferroni's correction), is below
+    `FALSE_ALARM_RATE`, and if the gap is large enough to matter. docs/metrics.md lists the keys.
+    """
+    slices = []
+    for by, slicing in divisions.items():
+        slices += _measure(by, slicing, outcomes)
+    tests = sum(len(entry["failures"]) for entry in slices)
+    for entry in slices:
+        for test in entry["failures"]:
+            test["p_value"] = min(test["p_value"] * tests, 1)
+        entry["failures"] = [
+            test
+            for test in entry["failures"]
+            if test["p_value"] < FALSE_ALARM_RATE and _gap(test) > _NEGLIGIBLE_GAP
+        ]
+    return slices
+
+
+def failing_slices(slices: list[Slice]) -> list[dict[str, Any]]:
+    """Return each failure with the name of its slice: by kind, and then the widest gap first."""
+    failures = [
+        {"by": entry["by"], "name": entry["name"], "index": entry["index"], **failure}
+        for entry in slices
+        for failure in entry["failures"]
+    ]
+    return sorted(failures, key=lambda test: (FAILURES.index(test["failure"]), -_gap(test)))
+
+
+def _gap(test: dict[str, Any]) -> float:
+    return abs(test["stated"] - test["value"])
+
+
+def _measure(by: str, slicing: Slicing, outcomes: Outcomes) -> list[Slice]:
+    """Return one slicing's figures. `failures` still lists every test, with its own p-value."""
+    names, index = slicing
+    matched, judged = outcomes.matched, outcomes.not_ignored
+    on_objects = Groups(index[matched], outcomes.image[matched], len(names))
+    detections = Groups(index[judged], outcomes.image[judged], len(names))
+    score, correct = outcomes.score[judged], outcomes.correct[judged]
+
+    coverage, precision = on_objects.share(outcomes.coverage_90), detections.share(correct)
+    width = on_objects.positive_mean(outcomes.mean_half_width_90)
+    energy = on_objects.positive_mean(outcomes.reg_energy)
+    mean_score = detections.mean(score)
+
+    # For each failure: the p-values, the share that was stated, and the share that was observed.
+    p_values = on_objects.chance_of_shortfall(outcomes.coverage_90, _LEVEL)
+    tests = {REGIONS_TOO_SMALL: (p_values, np.full(len(names), _LEVEL), coverage)}
+    if are_probabilities(score):
+        too_high = detections.chance_of_shortfall(correct, score)
+        too_low = detections.chance_of_shortfall(~correct, 1 - score)
+        tests[SCORES_TOO_HIGH] = (too_high, mean_score, precision)
+        tests[SCORES_TOO_LOW] = (too_low, mean_score, precision)
+
+    return [
+        {
+            "by": by,
+            "name": names[row],
+            "index": row,
+            "detections": detections.count[row],
+            "images": detections.images[row],
+            "matched": on_objects.count[row],
+            "coverage_90": coverage.of(row),
+            "mean_half_width_90": width.of(row),
+            "reg_energy": energy.of(row),
+            "mean_score": mean_score[row],
+            "precision": precision.of(row),
+            "failures": [
+                {"failure": name, "stated": stated[row], **observed.of(row), "p_value": chance[row]}
+                for name, (chance, stated, observed) in tests.items()
+                if not np.isnan(chance[row])
+            ],
+        }
+        for row in np.flatnonzero(detections.count + on_objects.count)
+    ]
