@@ -40,6 +40,7 @@ _EXTRAS = {
     "imagecorruptions": "corruptions",
     "onnx": "export",
     "onnxruntime": "export",
+    "av": "video",
     "fiftyone": "fiftyone",
     "timm": "features",
     "transformers": "features",

@@ -1,7 +1,8 @@
-"""Write images with boxes, and lines that show how far each edge may be off.
+"""Write images or a video with boxes, and lines that show how far each edge may be off.
 
-example:
+examples:
   probdet draw predictions.parquet --images images/ --out drawn/
+  probdet draw clip.parquet --images clip.mp4 --out drawn.mp4
 """
 
 from argparse import ArgumentParser, Namespace
@@ -11,7 +12,9 @@ from probdet.cli import options
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("predictions", metavar="PREDICTIONS", help=options.PREDICTIONS_HELP)
-    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="a folder, or for a video an .mp4 file"
+    )
     parser.add_argument(
         "--gt",
         help="annotations, whose boxes are drawn in white; plain results need them for names",
@@ -25,12 +28,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from probdet.visualization.drawing import draw_all
+    from probdet.visualization.video import draw_video, is_of_video
 
     gt = options.ground_truth(args) if args.gt else None
     predictions = options.corrected_predictions(args, gt)
-    written, skipped = draw_all(
-        predictions, args.out, args.images, gt, args.score_threshold, args.limit
-    )
+    if gt is None and is_of_video(predictions):
+        written, skipped = draw_video(
+            predictions, args.out, args.images, args.score_threshold, args.limit
+        )
+    else:
+        written, skipped = draw_all(
+            predictions, args.out, args.images, gt, args.score_threshold, args.limit
+        )
     remark = f"; skipped {skipped} missing, unreadable or of the wrong size" if skipped else ""
     print(f"Drew {written} images in {args.out}{remark}.")
     return int(skipped > 0)
