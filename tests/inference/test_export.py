@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -104,7 +105,8 @@ def pictures():
 def exported(request, tmp_path_factory):
     """A model with a calibration and a certificate."""
     stored = Predictor.load(V1 / f"{request.param}.pth", device="cpu")
-    calibration = make_calibration(stored.metadata)
+    renumbered = Classes((1, 2, 3), stored.metadata.classes.names[::-1])
+    calibration = make_calibration(replace(stored.metadata, classes=renumbered))
     certificate = make_certificate(calibration.describe(stored.metadata))
     predictor = Predictor(
         stored.backend,

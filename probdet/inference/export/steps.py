@@ -105,13 +105,25 @@ def _as_predictions(raw: dict[str, Any], size: Any, metadata: Metadata) -> Predi
     )
 
 
+def _calibrations_ids(calibration: Calibration, metadata: Metadata) -> np.ndarray:
+    """Return the (K,) ids by which a calibration knows the model's classes."""
+    assert metadata.classes is not None
+    ids = metadata.classes.id_column
+    one_of_each = Predictions(
+        ids, ids, np.ones(len(ids)), np.zeros((len(ids), 4)), metadata=metadata
+    )
+    return calibration._in_own_classes(one_of_each).category_id
+
+
 def _calibrated(predictions: Predictions, label: Any, calibration: Calibration) -> Predictions:
     """Return what `Calibration.apply` does, without its checks, which need values."""
     metadata = calibration.describe(predictions.metadata)
     score, probs = calibration.scores(predictions.score), predictions.probs
     if probs is not None:
         probs = with_score(probs, label, score, metadata.activation == "softmax")
-    covariance, columns = calibration._covariance_and_columns(predictions)
+    category_id = GraphIds(label, _calibrations_ids(calibration, predictions.metadata))
+    renumbered = predictions.replace(category_id=category_id)
+    covariance, columns = calibration._covariance_and_columns(renumbered)
     outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
     kept = {name: column for name, column in predictions.extras.items() if name not in outdated}
     extras = {"raw_score": predictions.score} | kept | columns
