@@ -69,6 +69,7 @@ def train_command(scenes):
             "OUTPUT_DIR": out,
             "DATASETS.TRAIN": scenes["train"],
             "DATASETS.TEST": "",
+            "DATASETS.HOLD_OUT": 0,
             "SOLVER.MAX_ITER": iterations,
             "SOLVER.WARMUP_ITERS": iterations // 10,
             "SOLVER.IMS_PER_BATCH": 4,

@@ -33,7 +33,7 @@ QUICKER = {
     r"coco/retinanet_r50_energy( --num-gpus 8)?": "demo/retinanet SOLVER.MAX_ITER 2",
     r"output/run \\\n": "output/new \\\n",
     r"configs/coco/detr_r50_energy.yaml": "demo/retinanet MODEL.WEIGHTS plain.pth",
-    r"bccd/retinanet": "demo/retinanet SOLVER.MAX_ITER 150 SOLVER.IMS_PER_BATCH 4",
+    r"--data BCCD --out cells": r"\g<0> MODEL.WEIGHTS output/run SOLVER.MAX_ITER 20",
     r"probdet inspect": "probdet inspect --no-app",
 }
 SPLITS = {"train": 12, "fit": 12, "val": 30, "held_out": 300, "test": 10}
@@ -116,7 +116,7 @@ def write_voc(gt):
         )
         xml = f"<annotation>{''.join(objects)}</annotation>"
         Path(f"BCCD/Annotations/{stem}.xml").write_text(xml)
-    for name, part in (("test", stems[:10]), ("train", stems[10:150]), ("val", stems[150:])):
+    for name, part in (("test", stems[:72]), ("train", stems[72:110]), ("val", stems[110:140])):
         Path(f"BCCD/ImageSets/Main/{name}.txt").write_text("\n".join(part) + "\n")
 
 

@@ -14,4 +14,4 @@ SOLVER:
   # The likelihood's gradient grows as sigma shrinks.
   CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: full_model, CLIP_VALUE: 35.0}
 PROBDET:
-  ANNEAL_ITERS: 210000
+  ANNEAL_SHARE: 0.7777777777777778  # until the first drop of the learning rate

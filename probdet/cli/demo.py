@@ -6,13 +6,18 @@ example:
   probdet demo --out output/demo
 """
 
+import json
 import shlex
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from probdet.errors import InputError
+
+if TYPE_CHECKING:
+    from probdet.evaluation import Report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +30,6 @@ def run(args: Namespace) -> None:
     from probdet.engine import run as engine
     from probdet.engine.config import load_config
     from probdet.evaluation import evaluate
-    from probdet.evaluation.known_noise import sigma_rank_correlation
     from probdet.visualization.drawing import draw_all
     from probdet.visualization.html import write_html
 
@@ -50,6 +54,24 @@ def run(args: Namespace) -> None:
         f"Report:   {out / 'report.html'}\n"
         f"Explore:  {_program()} {inspect}"
     )
+
+
+def sigma_rank_correlation(report: "Report") -> float:
+    """Return Spearman's correlation of predicted and true sigmas, which generated scenes record.
+
+    It is taken over the edges of all kept detections that are on an object.
+    """
+    import numpy as np
+    from scipy.stats import spearmanr
+
+    from probdet.distributions.gaussian import edge_sigma
+
+    kept, matches = report.details.kept, report.details.matches[report.details.on_object]
+    assert kept.covariance is not None
+    annotations = json.loads(Path(kept.gt.source).read_bytes())["annotations"]
+    true = np.array([annotation["sigma"] for annotation in annotations])[matches.object]
+    predicted = edge_sigma(kept.covariance[matches.detection])
+    return float(spearmanr(true.ravel(), predicted.ravel()).statistic)
 
 
 def _program() -> str:

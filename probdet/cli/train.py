@@ -1,6 +1,9 @@
-"""Train a detector, or fit only its Gaussian head.
+"""Train and calibrate a detector, or fit only its Gaussian head.
+
+With --data, the detector, its weights, the image size and the schedule are chosen to suit the data.
 
 examples:
+  probdet train --data BCCD --out cells
   probdet train --config-file demo/retinanet OUTPUT_DIR output/run
   probdet train --config-file coco/detr_r50_energy PROBDET.FREEZE_DETECTOR True \\
       DATASETS.TRAIN train.json DATASETS.TEST val.json OUTPUT_DIR output/head
@@ -9,8 +12,8 @@ examples:
 """
 
 from argparse import REMAINDER, ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from probdet.cli import model_options, options, registered
 from probdet.errors import InputError
@@ -18,11 +21,16 @@ from probdet.errors import InputError
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
+        "--data", metavar="DATASET", help="a dataset's folder, its annotations or a registered name"
+    )
+    parser.add_argument("--out", metavar="FOLDER", help="the run folder; the same as OUTPUT_DIR")
+    options.add_images(parser)
+    parser.add_argument(
         "--config-file",
         metavar="F",
         help="a YAML file, a run folder, or the name of a packaged or zoo config",
     )
-    parser.add_argument("--resume", action="store_true", help="go on from OUTPUT_DIR's checkpoint")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS")
     options.add_annotation_reading(parser)
     registered.add_import(parser)
@@ -31,27 +39,44 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from probdet.engine import run as engine
     from probdet.engine.config import load_config
+    from probdet.engine.from_dataset import run_on_dataset
     from probdet.engine.launch import launch
+    from probdet.modeling.config import default_config, override
 
     if late := [word for word in args.overrides if word.startswith("--")]:
         raise InputError(
             f"Put {late[0]} before the KEY VALUE pairs, and the config in --config-file."
         )
-    if not args.config_file:
-        raise InputError("Name a config, such as --config-file demo/retinanet.")
+    overrides = [*args.overrides, "OUTPUT_DIR", args.out] if args.out else list(args.overrides)
     for name, value in options.annotation_reading(args).items():
         if value:
-            args.overrides += [f"DATASETS.{name.upper()}", str(value)]
-    cfg = load_config(args.config_file, args.overrides)
-    job = partial(_run_in_process, args.imports, cfg, args.resume, args.eval_only, args.config_file)
+            overrides += [f"DATASETS.{name.upper()}", str(value)]
+    cfg = load_config(args.config_file, overrides) if args.config_file else None
+    if args.data:
+        if args.eval_only:
+            raise InputError("--data trains a model. To evaluate one, use predict and evaluate.")
+        if "OUTPUT_DIR" not in overrides[::2]:
+            raise InputError("Name a folder for the run with --out.")
+        cfg = cfg or override(default_config(), overrides)
+        arguments = args.data, cfg.OUTPUT_DIR, args.images, args.config_file, overrides, args.resume
+        job = partial(run_on_dataset, *arguments)
+    elif cfg is None:
+        raise InputError(
+            "Name a dataset with --data, or a config, such as --config-file demo/retinanet."
+        )
+    elif args.images:
+        raise InputError("--images goes with --data. With a config, set DATASETS.TRAIN_IMAGES.")
+    else:
+        job = partial(engine.run, cfg, args.resume, args.eval_only, args.config_file)
+    job = partial(_run_in_process, args.imports, job)
     return launch(job, model_options.placement(args), cpu=cfg.MODEL.DEVICE == "cpu")
 
 
-def _run_in_process(imports: list[str], *arguments: Any) -> int:
+def _run_in_process(imports: list[str], job: Callable[[], int]) -> int:
     """Run the job in one process, which has a dataset catalog of its own to fill first."""
-    from probdet.engine import run as engine
     from probdet.engine.registered import import_modules
 
     import_modules(imports)
-    return engine.run(*arguments)
+    return job()

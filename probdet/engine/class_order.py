@@ -54,7 +54,7 @@ def name_classes(
     count, classes = class_count(weights), dataset.gt.classes
     if count is None or count < len(classes) or (will_train and count != len(classes)):
         return weights, None
-    votes = _count_votes(cfg, weights, dataset, count)
+    votes = count_votes(cfg, weights, dataset, count, sample_images(dataset.gt))
     if votes is None:
         return weights, None
     votes = comm.all_gather(votes)[0]  # devices may round differently, but must agree
@@ -81,7 +81,9 @@ def name_classes(
             "The classes of %s are taken to be %s, but only %d of %d matches confirm that.",
             *(weights.source, first_few(named.names, 20), agreeing, total),
         )
-    return (_reordered(weights, outputs), classes) if will_train else (weights, named)
+    if will_train:
+        return with_mixed_classes(weights, np.eye(count)[outputs]), classes
+    return weights, named
 
 
 def class_count(weights: Weights) -> int | None:
@@ -126,8 +128,27 @@ def outputs_of_classes(votes: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return expected[order]
 
 
-def _count_votes(cfg: CfgNode, weights: Weights, dataset: Dataset, count: int) -> np.ndarray | None:
-    """Return (outputs, classes) counts of true positives, or None if the weights do not fit."""
+def count_votes(
+    cfg: CfgNode,
+    weights: Weights,
+    dataset: Dataset,
+    count: int,
+    rows: np.ndarray,
+    min_score: float = 0.0,
+) -> np.ndarray | None:
+    """Run a detector, and count which of its outputs find the objects of each class.
+
+    Args:
+        cfg: describes the detector.
+        weights: its weights.
+        dataset: annotated images with K classes.
+        count: how many classes the weights predict.
+        rows: the images to run it on.
+        min_score: the least score of a detection that counts.
+
+    Returns:
+        (count, K) numbers of true positives, or None if the weights do not fit the detector.
+    """
     plain = cfg.clone()
     plain.PROBDET.LOSS, plain.PROBDET.EMBEDDING.DIM = "none", 0
     plain.PROBDET.HARDNESS = plain.PROBDET.LOGIT_VARIANCE = False
@@ -139,7 +160,8 @@ def _count_votes(cfg: CfgNode, weights: Weights, dataset: Dataset, count: int) -
         return None
     predictor = Predictor.of(model, plain, Metadata(numbered))
     votes = np.zeros((count, len(dataset.gt.classes)), np.int64)
-    for _, detections, objects in detect_on(predictor, dataset, _sample_images(dataset.gt)):
+    for _, detections, objects in detect_on(predictor, dataset, rows):
+        detections = detections[detections.score >= min_score]
         matches = match_any_class(detections, objects)
         matches = matches[matches.partition[:, 0] == TRUE_POSITIVE]
         pairs = detections.label.numpy()[matches.detection], objects.label[matches.object]
@@ -147,16 +169,14 @@ def _count_votes(cfg: CfgNode, weights: Weights, dataset: Dataset, count: int) -
     return votes
 
 
-def _sample_images(gt: GroundTruth) -> np.ndarray:
+def sample_images(gt: GroundTruth, per_class: int = _IMAGES_PER_CLASS) -> np.ndarray:
     """Return the rows of a few images of each class, taking the classes in turn."""
     objects, rng = gt[~gt.crowd], np.random.default_rng(0)
     by_class = [
         rng.permutation(np.unique(objects.image[rows])).tolist()
         for rows in rows_by_group(objects.label, len(gt.classes))
     ]
-    in_turn = [
-        row for n in range(_IMAGES_PER_CLASS) for rows in by_class for row in rows[n : n + 1]
-    ]
+    in_turn = [row for n in range(per_class) for rows in by_class for row in rows[n : n + 1]]
     return np.array(list(dict.fromkeys(in_turn))[:_MAX_IMAGES], np.int64)
 
 
@@ -176,14 +196,19 @@ def _in_model_order(classes: Classes, outputs: np.ndarray, count: int) -> Classe
     return Classes(tuple(ids), tuple(names))
 
 
-def _reordered(weights: Weights, outputs: np.ndarray) -> Weights:
-    """Return weights whose k-th class is the former `outputs[k]`."""
-    state, order = dict(weights.state), torch.from_numpy(outputs)
+def with_mixed_classes(weights: Weights, mixing: np.ndarray) -> Weights:
+    """Return weights with K classes, which the (K, C) `mixing` makes from their C classes."""
+    state, count = dict(weights.state), mixing.shape[1]
+
+    def mixed(blocks: torch.Tensor) -> torch.Tensor:
+        """Mix the second axis of (anchors, C, ...) `blocks`."""
+        return torch.einsum("kc,ac...->ak...", blocks.new_tensor(mixing), blocks).flatten(0, 1)
+
     for key, value in weights.state.items():
         if key.startswith((_RCNN_SCORES, _DETR_SCORES)):
-            state[key] = torch.cat([value[order], value[-1:]])
+            state[key] = torch.cat([mixed(value[None, :-1]), value[-1:]])
         elif key.startswith(_RETINANET_SCORES):
-            state[key] = value.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
-        elif key.startswith(_RCNN_BOXES) and len(value) == 4 * len(order):
-            state[key] = value.unflatten(0, (-1, 4))[order].flatten(0, 1)
+            state[key] = mixed(value.unflatten(0, (-1, count)))
+        elif key.startswith(_RCNN_BOXES) and len(value) == 4 * count:
+            state[key] = mixed(value.unflatten(0, (1, count, 4))).flatten(0, 1)
     return replace(weights, state=state)

@@ -9,6 +9,7 @@ import detectron2
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
+from probdet.engine.solver import extend_default_trainer
 from probdet.errors import InputError
 from probdet.files import PathLike
 from probdet.modeling.config import (
@@ -23,6 +24,8 @@ from probdet.modeling.weights.checkpoint import latest_checkpoint
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = next(f for f in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if f.is_dir())
 ZOO_CONFIGS = Path(detectron2.__file__).parent / "model_zoo/configs"
+
+extend_default_trainer()  # scripts import this module for `add_probdet_config`
 
 _MALFORMED = (
     yaml.YAMLError,
@@ -93,8 +96,27 @@ def load_config(name: PathLike, options: Sequence[Any] = ()) -> CfgNode:
         raise InputError(f"{path} is not a valid config: {error}") from None
     if path.parent == Path(name) and latest_checkpoint(name):
         cfg.MODEL.WEIGHTS = str(name)
+    planned_steps = cfg.SOLVER.MAX_ITER
     check_choices(override(cfg, options))
+    # The file's period is for the file's schedule, and must not outlast a shorter one.
+    ends_too_late = planned_steps >= cfg.PROBDET.ANNEAL_ITERS > cfg.SOLVER.MAX_ITER
+    if ends_too_late and "PROBDET.ANNEAL_ITERS" not in options[::2]:
+        cfg.PROBDET.ANNEAL_ITERS = cfg.PROBDET.ANNEAL_ITERS * cfg.SOLVER.MAX_ITER // planned_steps
     return cfg
+
+
+def read_settings(name: PathLike) -> dict[str, Any]:
+    """Return only what a valid config file and its bases set, by dotted keys."""
+    return dotted(_read_with_bases(_find(name)))
+
+
+def dotted(sections: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values of nested sections by keys such as "SOLVER.BASE_LR"."""
+    values: dict[str, Any] = {}
+    for key, value in sections.items():
+        is_section = isinstance(value, dict)
+        values |= dotted(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
+    return values
 
 
 def _read_with_bases(path: Path) -> dict[str, Any]:

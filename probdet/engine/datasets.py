@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
@@ -13,6 +13,7 @@ from probdet.data.io import GROUND_TRUTH_OPTIONS
 from probdet.data.sources import ImageSource
 from probdet.engine.registered import read_registered
 from probdet.errors import InputError
+from probdet.files import PathLike
 from probdet.structures import GroundTruth
 
 
@@ -24,9 +25,22 @@ class Dataset:
     gt: GroundTruth
     folder: Path
 
+    @classmethod
+    def locate(cls, name: str, gt: GroundTruth, given: PathLike | None, option: str) -> Self:
+        """Find the images of `gt`; see `image_folder` for the other arguments."""
+        source = ImageSource.of(gt, given, option)
+        return cls(name, gt.replace(images=source.images), source.folder)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self.gt.images.file_name]
+
     @property
     def source(self) -> ImageSource:
         return ImageSource(self.gt.images, self.folder)
+
+
+Datasets = dict[str, list[Dataset]]  # by role: "TRAIN", "CALIBRATION" or "TEST"
 
 
 def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
@@ -43,26 +57,29 @@ def load_datasets(cfg: CfgNode, role: str) -> list[Dataset]:
     folders = cfg.DATASETS[f"{role}_IMAGES"] or [None]
     if names and len(folders) not in (1, len(names)):
         raise InputError(f"{option} needs one folder, or one for each of {len(names)} datasets.")
-    reading = {name: cfg.DATASETS[name.upper()] or None for name in GROUND_TRUTH_OPTIONS}
     datasets, split = [], "train" if role == "TRAIN" else None
     for index, name in enumerate(names):
-        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR), split, **reading)
-        folder = folders[index % len(folders)] or folder
-        source = ImageSource.of(gt, folder, option)
-        datasets.append(Dataset(Path(name).stem, gt.replace(images=source.images), source.folder))
+        gt, folder = load_ground_truth(name, Path(cfg.OUTPUT_DIR), split=split, **reading_of(cfg))
+        datasets.append(
+            Dataset.locate(Path(name).stem, gt, folders[index % len(folders)] or folder, option)
+        )
     return datasets
 
 
+def reading_of(cfg: CfgNode) -> dict[str, Any]:
+    """Return the options of `read_ground_truth` that the DATASETS keys give."""
+    return {name: cfg.DATASETS[name.upper()] or None for name in GROUND_TRUTH_OPTIONS}
+
+
 def load_ground_truth(
-    name: str, output: Path = Path("output"), split: str | None = None, **reading: Any
+    name: str, output: Path = Path("output"), **reading: Any
 ) -> tuple[GroundTruth, str | None]:
     """Read the annotations of a file, a registered dataset or a split of generated scenes.
 
     Args:
         name: the path or the name.
         output: the folder in which scenes are generated.
-        split: which split to read of a file that has several, as YOLO's data.yaml has.
-        reading: further options of `read_ground_truth`, for a file.
+        reading: options of `read_ground_truth`, for a file.
 
     Returns:
         The annotations, and the image folder if the name implies one.
@@ -74,9 +91,9 @@ def load_ground_truth(
     if not Path(name).exists():
         raise InputError(
             f"The dataset {name!r} is neither a file nor a registered name. Check the path, or "
-            "give the module that registers it to `probdet train --import`."
+            "import the module that registers it, as `imports` does."
         )
-    return read_ground_truth(name, split=split, **reading), None
+    return read_ground_truth(name, **reading), None
 
 
 def _generate_scenes(folder: Path) -> Path:

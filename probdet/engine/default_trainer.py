@@ -1,22 +1,24 @@
 """Detectron2's `DefaultTrainer`, for scripts that bring their own hooks, mappers or evaluators."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.evaluation import DatasetEvaluator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from probdet.engine import solver
+from probdet.engine import solver, splits
 from probdet.engine.datasets import load_datasets
 from probdet.engine.evaluator import ProbabilisticEvaluator
 from probdet.engine.loader import TrainingSet, batches, report_skipped
 from probdet.engine.preparation import prepare
+from probdet.engine.registered import register_subset
 from probdet.engine.run import Run
 from probdet.errors import InputError
 from probdet.modeling.weights.checkpoint import Checkpoint, latest_checkpoint
@@ -39,15 +41,33 @@ class ProbabilisticTrainer(DefaultTrainer):
     """
 
     def __init__(self, cfg: CfgNode) -> None:
+        if cfg.SOLVER.KEEP_BEST_OF:
+            raise InputError("SOLVER.KEEP_BEST_OF needs `probdet train`; here, set it to 0.")
         self.job = Run(prepare(cfg, resume=True, eval_only=False), eval_only=False)
         self._may_resume, self._results = False, dict[str, Any]()
         Path(cfg.OUTPUT_DIR).mkdir(parents=True, exist_ok=True)
-        super().__init__(self.job.cfg)
+        self.job.record_held_out_images()
+        super().__init__(self._config_without_held_out_images())
         is_wrapped = isinstance(self.model, DistributedDataParallel)
         model = self.model.module if is_wrapped else self.model
         model.load_state_dict(self.job.model.state_dict())
         self.job.model = model
         self.checkpointer.save = self._save  # the hooks, a user's too, share this checkpointer
+
+    def _config_without_held_out_images(self) -> CfgNode:
+        """Return the config, naming only what is left to train on: loaders read nothing else."""
+        cfg, training_sets = self.job.cfg.clone(), self.job.datasets["TRAIN"]
+        if cfg.DATASETS.CALIBRATION or not self.job.datasets["CALIBRATION"]:
+            return cfg
+        first, *others = cfg.DATASETS.TRAIN
+        if first in DatasetCatalog:
+            name = register_subset(first, training_sets[0].paths)
+        else:
+            rest = replace(training_sets[0], name="not_held_out")
+            name = str(splits.record_in_turn(rest, self.job.folder))
+        cfg.DATASETS.TRAIN = (name, *others)
+        cfg.DATASETS.TRAIN_IMAGES = tuple(str(dataset.folder) for dataset in training_sets)
+        return cfg
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Allow or forbid going on from OUTPUT_DIR's checkpoint. The weights are loaded already."""
@@ -110,9 +130,7 @@ class ProbabilisticTrainer(DefaultTrainer):
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         """Return the optimiser of SOLVER.OPTIMIZER, which clips the gradients before each step."""
-        optimizer = solver.build_optimizer(cfg, model)
-        optimizer.register_step_pre_hook(partial(_clip_gradients, cfg, model))
-        return optimizer
+        return solver.build_clipping_optimizer(cfg, model)
 
     @classmethod
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
@@ -132,8 +150,3 @@ class ProbabilisticTrainer(DefaultTrainer):
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
         """Return probdet's evaluator, for a call of `test` on a registered dataset."""
         return ProbabilisticEvaluator(dataset_name)
-
-
-def _clip_gradients(cfg: CfgNode, model: nn.Module, *_: Any) -> None:
-    if cfg.SOLVER.CLIP_GRADIENTS.ENABLED:
-        solver.clip_gradients(cfg, model)

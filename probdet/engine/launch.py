@@ -48,9 +48,9 @@ def launch(main: Callable[[], int], place: Placement, cpu: bool = False) -> int:
     if max(place.processes, 1) * place.machines == 1:
         return main()
     if on_gpu and place.processes > (count := torch.cuda.device_count()):
-        raise InputError(f"--num-gpus is {place.processes}, but this machine has {count}.")
+        raise InputError(f"`processes` is {place.processes}, but this machine has {count}.")
     if place.url == "auto" and place.machines > 1:
-        raise InputError("Several machines need --dist-url tcp://HOST:PORT of machine 0.")
+        raise InputError("Several machines need `url`, as tcp://HOST:PORT of machine 0.")
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     crash = None
     with tempfile.TemporaryDirectory() as folder:

@@ -14,13 +14,25 @@ from probdet.data import align
 from probdet.data.fingerprints import Fingerprints
 from probdet.data.formats.records import empty_predictions
 from probdet.engine.class_order import name_classes
-from probdet.engine.datasets import Dataset, load_datasets
+from probdet.engine.class_transfer import transfer_classes
+from probdet.engine.datasets import Dataset, Datasets, load_datasets
 from probdet.engine.resuming import check_changes
 from probdet.engine.solver import scaled_to_processes
-from probdet.engine.training_images import record_training_images
+from probdet.engine.training_images import (
+    fingerprint_all,
+    hold_out,
+    record_training_images,
+    refuse_training_images,
+)
 from probdet.errors import InputError
 from probdet.modeling import GaussianDetector
-from probdet.modeling.config import DATASET_KEYS, as_tuple, check_choices, set_class_count
+from probdet.modeling.config import (
+    DATASET_KEYS,
+    annealing_period,
+    as_tuple,
+    check_choices,
+    set_class_count,
+)
 from probdet.modeling.stock import refuse_unsupported_keys, use_gaussian_counterpart
 from probdet.modeling.weights.checkpoint import Checkpoint, built_in_models, latest_checkpoint
 from probdet.modeling.weights.files import check_torch_version, read_weight_file
@@ -52,7 +64,7 @@ class Setup:
     """
 
     cfg: CfgNode
-    datasets: dict[str, list[Dataset]]
+    datasets: Datasets
     classes: Classes
     model: GaussianDetector
     weights: Weights
@@ -61,13 +73,14 @@ class Setup:
     skipped: int
 
 
-def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
+def prepare(cfg: CfgNode, resume: bool, eval_only: bool, loaded: Datasets | None = None) -> Setup:
     """Check the config, load the datasets, and build the model with its starting weights.
 
     Args:
         cfg: the config as the user gave it, which is left unchanged.
         resume: start from the last checkpoint in OUTPUT_DIR, if there is one.
         eval_only: load only the test sets, and require every weight of the model.
+        loaded: datasets that are in memory already, and stand for those that `cfg` names.
 
     Returns:
         Everything that `Run` needs.
@@ -80,11 +93,11 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
     if cfg.FLOAT32_PRECISION:
         torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
         torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
-    resumed = _checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
-    datasets = {
-        role: [] if eval_only and role != "TEST" else load_datasets(cfg, role)
-        for role in ("TRAIN", "CALIBRATION", "TEST")
-    }
+    resumed = checkpoint_to_resume(Path(cfg.OUTPUT_DIR), resume, eval_only)
+    datasets = dict(loaded or {})
+    for role in ("TRAIN", "CALIBRATION", "TEST"):
+        if role not in datasets:
+            datasets[role] = [] if eval_only and role != "TEST" else load_datasets(cfg, role)
     weights, inherited = _starting_point(cfg.MODEL.WEIGHTS, resumed)
     weights.configure(cfg)
     if weights.origin is not None and (resumed or eval_only or frozen):
@@ -112,12 +125,26 @@ def prepare(cfg: CfgNode, resume: bool, eval_only: bool) -> Setup:
             check_changes(cfg, requested, resumed)
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
+
+    fingerprints, problems = fingerprint_all(datasets["TRAIN"], cfg.INPUT.SIXTEEN_BIT_SCALING)
+    datasets["TRAIN"] = [_without_unusable(dataset, problems) for dataset in datasets["TRAIN"]]
+    given_calibration = datasets["CALIBRATION"]
+    # A checkpoint that has no record of its images may have learned from all of them.
+    may_hold_out = not eval_only and (resumed is None or inherited is not None)
+    if may_hold_out and cfg.DATASETS.HOLD_OUT and not given_calibration:
+        datasets["TRAIN"], datasets["CALIBRATION"] = hold_out(
+            cfg, datasets["TRAIN"], fingerprints, inherited
+        )
+    training_images = record_training_images(cfg, datasets["TRAIN"], fingerprints, inherited)
+    if training_images is not None:
+        refuse_training_images(cfg, given_calibration, training_images)
+    if will_train and weights.classes and weights.classes.names != classes.names:
+        weights = transfer_classes(cfg, weights, datasets["TRAIN"][0])
+
     torch.manual_seed(cfg.SEED)
     model = build_detector(cfg, classes)
     fresh = "gaussian_head." if frozen else ""
     weights.load_into(model, may_lack=() if eval_only or resumed else (fresh,))
-    training_images, problems = record_training_images(cfg, datasets, inherited)
-    datasets["TRAIN"] = [_without_unusable(dataset, problems) for dataset in datasets["TRAIN"]]
     return Setup(cfg, datasets, classes, model, weights, resumed, training_images, len(problems))
 
 
@@ -128,6 +155,7 @@ def _adapted(cfg: CfgNode) -> CfgNode:
     check_architecture(cfg)
     refuse_unsupported_keys(cfg)
     check_choices(cfg)
+    cfg.PROBDET.ANNEAL_ITERS = annealing_period(cfg)
     cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS = str(cfg.OUTPUT_DIR), str(cfg.MODEL.WEIGHTS)
     for key in DATASET_KEYS:  # a script may have set a bare name or a `Path`
         name = key.removeprefix("DATASETS.")
@@ -137,8 +165,7 @@ def _adapted(cfg: CfgNode) -> CfgNode:
 
 def _without_unusable(dataset: Dataset, problems: dict[Path, str]) -> Dataset:
     """Name and leave out the images that are missing, unreadable or not of the annotated size."""
-    gt = dataset.gt
-    paths = [dataset.folder / name for name in gt.images.file_name]
+    gt, paths = dataset.gt, dataset.paths
     unusable = [problems[path] for path in paths if path in problems]
     if not unusable:
         return dataset
@@ -168,6 +195,10 @@ def _check_settings(cfg: CfgNode, eval_only: bool) -> None:
         raise InputError(f"DATASETS.{needed} is empty; name a dataset.")
     if len(cfg.DATASETS.CALIBRATION) > 1:
         raise InputError("DATASETS.CALIBRATION takes one dataset.")
+    if not 0 <= cfg.DATASETS.HOLD_OUT < 1:
+        raise InputError("DATASETS.HOLD_OUT is a share of the images, from 0 to below 1.")
+    if cfg.SOLVER.KEEP_BEST_OF < 0:
+        raise InputError("SOLVER.KEEP_BEST_OF is a number of steps to compare, or 0.")
     if frozen and cfg.PROBDET.LOSS == "none":
         raise InputError("With PROBDET.LOSS none, a frozen detector has nothing to fit.")
     if min(cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH) < 1:
@@ -182,11 +213,12 @@ def _common_classes(datasets: list[Dataset]) -> Classes:
     return datasets[0].gt.classes
 
 
-def _checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
+def checkpoint_to_resume(folder: Path, resume: bool, eval_only: bool) -> Checkpoint | None:
+    """Return the folder's last checkpoint if the run goes on from it, or refuse to replace it."""
     checkpoints = comm.all_gather(latest_checkpoint(folder))
     if checkpoints[0] and not resume and not eval_only:
         raise InputError(
-            f"{folder} holds an earlier run. Go on with --resume, or choose another OUTPUT_DIR."
+            f"{folder} holds an earlier run. Go on with `resume`, or choose another OUTPUT_DIR."
         )
     if resume and any(checkpoints) and not all(checkpoints):
         raise InputError(f"Not every machine sees the checkpoints in {folder}; copy them there.")

@@ -97,12 +97,24 @@ def read_registered(name: str) -> tuple[GroundTruth, str]:
     return _with_annotated_areas(gt, metadata.get("json_file")), folder
 
 
+def register_subset(name: str, paths: list[Path]) -> str:
+    """Register the records of `name` whose images are among `paths`, and return the new name."""
+    subset, files = f"{name}_not_held_out", {path.resolve() for path in paths}
+    records = [record for record in _records(name) if Path(record["file_name"]).resolve() in files]
+    for catalog in (DatasetCatalog, MetadataCatalog):
+        if subset in catalog:  # from an earlier trainer in this process
+            catalog.remove(subset)
+    DatasetCatalog.register(subset, lambda: records)
+    MetadataCatalog.get(subset).set(**{**MetadataCatalog.get(name).as_dict(), "name": subset})
+    return subset
+
+
 def _with_annotated_areas(gt: GroundTruth, json_file: str | None) -> GroundTruth:
     """Restore the `area` that Detectron2's records drop, and that COCO's size ranges go by."""
     if not json_file:
         return gt
     try:
-        annotated = read_ground_truth(json_file)
+        annotated = read_ground_truth(json_file, gt_box_format="xywh")  # as Detectron2 reads it
     except InputError:  # the records need not come from that file
         return gt
 

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
+from probdet.engine.config import dotted
 from probdet.errors import InputError
 from probdet.modeling.weights.checkpoint import Checkpoint
 
@@ -16,7 +17,7 @@ _UNREPORTED = ("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS")
 # The saved weights and optimiser state have their meaning only under these keys...
 _FIXED = re.compile(r"MODEL\.|PROBDET\.|SOLVER\.OPTIMIZER")
 # ...apart from thresholds, sample sizes and the weights of the losses.
-_TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_ITERS|FIXED_CAPS)$")
+_TUNABLE = re.compile(r"(_TEST|_TRAIN|_THRESH|_PER_IMAGE|[._]WEIGHT|ANNEAL_\w+|FIXED_CAPS)$")
 
 
 def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None:
@@ -40,7 +41,7 @@ def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None
         fixed.append("DATASETS.TRAIN")
     if fixed:
         raise InputError(
-            f"--resume cannot change {'; '.join(changes[key] for key in fixed)}. Restore the "
+            f"`resume` cannot change {'; '.join(changes[key] for key in fixed)}. Restore the "
             f"settings of {cfg.OUTPUT_DIR}, or start a run in another OUTPUT_DIR, with its "
             "checkpoint as MODEL.WEIGHTS."
         )
@@ -59,12 +60,4 @@ def check_changes(cfg: CfgNode, requested: CfgNode, resumed: Checkpoint) -> None
 
 def _flattened(cfg: CfgNode) -> dict[str, Any]:
     """Return each value by its dotted key, as a checkpoint stores it: tuples become lists."""
-
-    def leaves(node: dict[str, Any], prefix: str) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, value in node.items():
-            is_section = isinstance(value, dict)
-            values |= leaves(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
-        return values
-
-    return leaves(yaml.safe_load(cfg.dump()), "")
+    return dotted(yaml.safe_load(cfg.dump()))

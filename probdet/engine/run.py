@@ -15,17 +15,21 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, get_event_storage
 
 from probdet.calibration import Calibration
-from probdet.engine import run_folder
+from probdet.engine import run_folder, splits
 from probdet.engine.datasets import Dataset
 from probdet.engine.evaluator import report_on, summary
 from probdet.engine.head_fit import fit_head, observe
 from probdet.engine.loader import TrainingSet, batches, report_skipped
+from probdet.engine.monitoring import BestStep, TimeEstimate
 from probdet.engine.preparation import Setup, prepare
 from probdet.engine.trainer import Trainer
 from probdet.errors import InputError
+from probdet.evaluation import Report, evaluate
 from probdet.files import PathLike
 from probdet.inference.predictor import Predictor
 from probdet.inference.streaming import predict_in_memory
+from probdet.modeling import GaussianDETR
+from probdet.modeling.detr.encodings import Encodings
 from probdet.modeling.weights.checkpoint import Checkpoint, fingerprint
 from probdet.structures import Metadata, Predictions
 
@@ -54,9 +58,7 @@ def run(
             job.evaluate()
         else:
             job.train(config_file)
-        if job.skipped:
-            logger.warning("%d unusable images were skipped; they are named above.", job.skipped)
-    return int(job.skipped > 0)
+        return job.exit_status()
 
 
 class Run:
@@ -65,6 +67,9 @@ class Run:
     Args:
         prepared: the result of `prepare`.
         eval_only: keep the calibration that came with the weights, since they will not change.
+
+    Attributes:
+        reports: the latest report on each test set, with its prediction file, in the main process.
     """
 
     def __init__(self, prepared: Setup, eval_only: bool) -> None:
@@ -75,12 +80,25 @@ class Run:
         self.metadata = Metadata(
             prepared.classes, fitted_on=weights.fitted_on if eval_only else None
         )
-        self.calibration = None
+        self.calibration, self.reports = None, list[tuple[Report, Path]]()
         if eval_only and weights.calibration:
             self.calibration = Calibration.from_dict(weights.calibration, weights.source)
 
+    def exit_status(self) -> int:
+        """Return 1, with a warning, if images had to be skipped, and otherwise 0."""
+        if self.skipped:
+            logger.warning("%d unusable images were skipped; they are named above.", self.skipped)
+        return int(self.skipped > 0)
+
+    def record_held_out_images(self) -> None:
+        """Write down which of its training images the run keeps for calibration, if any."""
+        if comm.is_main_process() and not self.cfg.DATASETS.CALIBRATION and not self.resumed:
+            for dataset in self.datasets["CALIBRATION"]:
+                splits.record(dataset, self.folder)
+
     def train(self, config_file: PathLike | None = None) -> dict[str, Any]:
         """Train the detector or fit its head, calibrate it, and return its test results."""
+        self.record_held_out_images()
         if comm.is_main_process():
             run_folder.write_config(self.cfg, config_file)
             run_folder.drop_unfinished_line(self.folder / "metrics.json")
@@ -119,24 +137,45 @@ class Run:
         if self.resumed:
             trainer.load_state_dict(self.resumed.trainer)
             logger.info("Resuming at iteration %d.", trainer.iteration)
-        unreadable: set[str] = set()
+        examples, unreadable = TrainingSet(self.cfg, self.datasets["TRAIN"]), set[str]()
+        encodings = None
+        if isinstance(self.model, GaussianDETR) and self.cfg.MODEL.DETR.FREEZE_ENCODER:
+            encodings = self.model.encodings = Encodings()
+        best = BestStep(self.cfg, self.resumed.trainer.get("best") if self.resumed else None)
+        if not self.resumed:
+            self._compare_with(best, trainer.iteration)
+        steps_left = solver.MAX_ITER - trainer.iteration
+        estimate = TimeEstimate(steps_left, encodings, 2 * len(examples.examples))
         storage, began = get_event_storage(), time.perf_counter()
-        examples = TrainingSet(self.cfg, self.datasets["TRAIN"])
         for batch in batches(self.cfg, examples, trainer.iteration):
             storage.put_scalar("data_time", time.perf_counter() - began)
             report_skipped(batch, unreadable)
             trainer.step(batch)
             storage.put_scalar("time", time.perf_counter() - began)
+            estimate.add_step(time.perf_counter() - began)
+            self._compare_with(best, trainer.iteration)
             if trainer.iteration == solver.MAX_ITER:
+                if best.weights:
+                    best.restore(self.model)
                 self.save(_FINAL, trainer.state_dict())
             else:
                 if _is_due(trainer.iteration, solver.CHECKPOINT_PERIOD):
-                    self.save(f"model_{trainer.iteration - 1:07}.pth", trainer.state_dict())
+                    state = {**trainer.state_dict(), "best": best.state_dict()}
+                    self.save(f"model_{trainer.iteration - 1:07}.pth", state)
                 if _is_due(trainer.iteration, self.cfg.TEST.EVAL_PERIOD):
                     _record_results(self.evaluate())
             yield trainer.iteration
             began = time.perf_counter()
         self.skipped += len(unreadable)
+        if encodings:
+            self.model.encodings = None  # the calibration must see what users' predictions will
+
+    def _compare_with(self, best: BestStep, iteration: int) -> None:
+        """Offer the weights to `best` with their AP on the calibration images, if that is due."""
+        if iteration in best.steps and self.datasets["CALIBRATION"]:
+            dataset = self.datasets["CALIBRATION"][0]
+            predictions = predict_in_memory(self._predictor(), dataset.source)
+            best.offer(self.model, iteration, evaluate(dataset.gt, predictions).ap["AP"] or 0.0)
 
     def finish(self) -> None:
         """Fit on the calibration split, and mark the final checkpoint as finished."""
@@ -187,11 +226,14 @@ class Run:
     def evaluate(self) -> dict[str, Any]:
         """Predict on each test set, and keep the results under inference/."""
         results, names = {}, [dataset.name for dataset in self.datasets["TEST"]]
+        self.reports = []
         for index, dataset in enumerate(self.datasets["TEST"]):
             predictions = self._predict(dataset)
             name = dataset.name if names.count(dataset.name) == 1 else f"{dataset.name}_{index}"
             if comm.is_main_process():
-                report = report_on(dataset.gt, predictions, self.folder / "inference" / name)
+                folder = self.folder / "inference" / name
+                report = report_on(dataset.gt, predictions, folder)
+                self.reports.append((report, folder / "predictions.parquet"))
                 results[name] = summary(report)
         comm.synchronize()
         return results

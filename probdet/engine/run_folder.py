@@ -168,7 +168,7 @@ def _full_disk_explained(folder: Path) -> Iterator[None]:
             raise
         raise InputError(
             f"The run cannot write to {folder}: {os.strerror(error.errno)}. Its checkpoints are "
-            "intact. Free some space, and go on with --resume."
+            "intact. Free some space, and go on with `resume`."
         ) from None
     finally:
         threading.excepthook = usual_hook

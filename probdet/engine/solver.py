@@ -1,5 +1,6 @@
 """What the SOLVER keys describe: the optimiser, its schedule and the clipping of gradients."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from probdet.errors import InputError
+from probdet.modeling import GaussianDetector
 
 
 def scaled_to_processes(cfg: CfgNode, processes: int) -> CfgNode:
@@ -47,10 +49,38 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         )
     ]
     if solver.OPTIMIZER == "ADAMW":
-        return torch.optim.AdamW(groups, solver.BASE_LR, foreach=True)
+        return torch.optim.AdamW(groups, solver.BASE_LR, fused=True)
     return torch.optim.SGD(
         groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, foreach=True
     )
+
+
+def build_clipping_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    """Return the result of `build_optimizer`, made to clip the gradients before each step."""
+
+    def clip(*_: Any) -> None:
+        clip_gradients(cfg, model)
+
+    optimizer = build_optimizer(cfg, model)
+    if cfg.SOLVER.CLIP_GRADIENTS.ENABLED:
+        optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+@cache
+def extend_default_trainer() -> None:
+    """Make Detectron2's `DefaultTrainer` follow the SOLVER keys of probdet's own detectors.
+
+    It knows neither AdamW nor `full_model` clipping, and has no registry of optimisers. Other
+    models, and subclasses that build their own optimiser, are not affected.
+    """
+    stock = DefaultTrainer.build_optimizer
+
+    def for_any_model(_: type, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        is_ours = any(isinstance(module, GaussianDetector) for module in model.modules())
+        return build_clipping_optimizer(cfg, model) if is_ours else stock(cfg, model)
+
+    DefaultTrainer.build_optimizer = classmethod(for_any_model)
 
 
 def build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultiplier:

@@ -55,7 +55,8 @@ def add_probdet_config(cfg: CfgNode) -> None:
         {
             "LOSS": "energy",
             "COVARIANCE": "full",
-            "ANNEAL_ITERS": 0,
+            "ANNEAL_ITERS": -1,  # follows the schedule; see `annealing_period`
+            "ANNEAL_SHARE": 0.2,
             "DROPOUT": 0.0,
             "LOGIT_VARIANCE": False,
             "HARDNESS": False,
@@ -90,6 +91,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
             "L1_WEIGHT": 5.0,
             "GIOU_WEIGHT": 2.0,
             "SCORE_THRESH_TEST": 0.0,
+            "FREEZE_ENCODER": False,  # and the backbone
             "LEARNED_POSITIONS": False,
             "UNDILATED_FIRST_BLOCK": False,  # of a dilated res5, as in timm and torchvision
         }
@@ -98,6 +100,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
     cfg.DATASETS.TEST_IMAGES = ()
     cfg.DATASETS.CALIBRATION = ()
     cfg.DATASETS.CALIBRATION_IMAGES = ()
+    cfg.DATASETS.HOLD_OUT = 0.15
     # The options of `read_ground_truth`, for annotation files.
     cfg.DATASETS.GT_BOX_FORMAT = ""
     cfg.DATASETS.CROWDS = ""
@@ -106,6 +109,7 @@ def add_probdet_config(cfg: CfgNode) -> None:
     cfg.INPUT.SIXTEEN_BIT_SCALING = "stretch"
     cfg.SOLVER.OPTIMIZER = "SGD"
     cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0
+    cfg.SOLVER.KEEP_BEST_OF = 0
 
 
 def default_config() -> CfgNode:
@@ -113,6 +117,13 @@ def default_config() -> CfgNode:
     cfg = get_cfg()
     add_probdet_config(cfg)
     return cfg
+
+
+def annealing_period(cfg: CfgNode) -> int:
+    """Return PROBDET.ANNEAL_ITERS or, unless it is set, PROBDET.ANNEAL_SHARE of the schedule."""
+    if cfg.PROBDET.ANNEAL_ITERS >= 0:
+        return cfg.PROBDET.ANNEAL_ITERS
+    return round(cfg.PROBDET.ANNEAL_SHARE * cfg.SOLVER.MAX_ITER)
 
 
 def set_class_count(cfg: CfgNode, count: int) -> None:

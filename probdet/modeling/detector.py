@@ -19,6 +19,8 @@ from probdet.distributions.gaussian import covariance_of
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.caps import Cap
 from probdet.modeling.coders import Coder
+from probdet.modeling.config import annealing_period
+from probdet.modeling.description import describe_saved_weights
 from probdet.modeling.gaussian_head import GaussianHead
 from probdet.modeling.hardness import HardnessHead
 from probdet.modeling.logit_variance import marginal_logits
@@ -120,11 +122,15 @@ class GaussianDetector(nn.Module):
 
         if options.get("OPTIMIZER", "SGD") != "SGD":
             forbid_sgd(self)
+        if "WHOLE_CONFIG" in options:
+            describe_saved_weights(self, options.pop("WHOLE_CONFIG"))
 
     @staticmethod
     def options_of(cfg: CfgNode) -> CfgNode:
-        """Return the `options` of a detector: the PROBDET keys, and the optimiser's name."""
-        return CfgNode({**cfg.PROBDET, "OPTIMIZER": cfg.SOLVER.OPTIMIZER})
+        """Return the `options` of a detector: the PROBDET keys, and what it needs of the rest."""
+        options = CfgNode({**cfg.PROBDET, "OPTIMIZER": cfg.SOLVER.OPTIMIZER})
+        options.ANNEAL_ITERS, options.WHOLE_CONFIG = annealing_period(cfg), cfg
+        return options
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode, in which a frozen detector keeps its batch statistics."""

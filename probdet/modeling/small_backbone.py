@@ -1,8 +1,9 @@
-"""A narrow ResNet with one block per stage, which trains from scratch on a CPU in minutes."""
+"""Backbones that train on a CPU in minutes: a narrow ResNet, and a pyramid without res5."""
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, ResNet
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, ResNet, build_resnet_backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
 
 
@@ -20,3 +21,12 @@ def build_small_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     if not fpn.IN_FEATURES:
         return bottom_up
     return FPN(bottom_up, fpn.IN_FEATURES, fpn.OUT_CHANNELS, fpn.NORM)
+
+
+@BACKBONE_REGISTRY.register()
+def build_shallow_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    """Build Detectron2's ResNet and pyramid up to res4, with p5 pooled from p4."""
+    fpn, top_block = cfg.MODEL.FPN, LastLevelMaxPool()
+    top_block.in_feature = "p4"
+    bottom_up = build_resnet_backbone(cfg, input_shape)
+    return FPN(bottom_up, fpn.IN_FEATURES, fpn.OUT_CHANNELS, fpn.NORM, top_block, fpn.FUSE_TYPE)

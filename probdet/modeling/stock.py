@@ -67,7 +67,7 @@ def use_gaussian_counterpart(cfg: CfgNode) -> None:
 def forbid_sgd(model: nn.Module) -> None:
     """Make a step of SGD on `model` an error, since its config asks for another optimiser.
 
-    Detectron2's `DefaultTrainer` does not read SOLVER.OPTIMIZER, and would use SGD unnoticed.
+    Detectron2's `build_optimizer` does not read SOLVER.OPTIMIZER, and would use SGD unnoticed.
     """
     _watch_optimizers()
     for parameter in model.parameters():
@@ -86,5 +86,5 @@ def _refuse_forbidden_sgd(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if hasattr(next(parameters, None), "forbids_sgd"):
         raise InputError(
             "SOLVER.OPTIMIZER is ADAMW, but this model is being trained with SGD. Use "
-            "`ProbabilisticTrainer` in place of `DefaultTrainer`, or set SOLVER.OPTIMIZER to SGD."
+            "`probdet.engine.solver.build_clipping_optimizer`, or set SOLVER.OPTIMIZER to SGD."
         )

@@ -21,7 +21,7 @@ from probdet import InputError, Predictor
 from probdet.data import read_ground_truth
 from probdet.data.scenes import write_scenes
 from probdet.engine import class_order
-from probdet.engine.class_order import _reordered, outputs_of_classes
+from probdet.engine.class_order import outputs_of_classes, with_mixed_classes
 from probdet.engine.config import ZOO_CONFIGS, load_config
 from probdet.engine.datasets import Dataset, load_ground_truth
 from probdet.engine.default_trainer import ProbabilisticTrainer
@@ -29,7 +29,7 @@ from probdet.engine.loader import _batch_keys, repeat_factors
 from probdet.engine.preparation import prepare
 from probdet.engine.solver import build_schedule, scaled_to_processes
 from probdet.modeling import stock
-from probdet.modeling.config import override
+from probdet.modeling.config import annealing_period, override
 from probdet.modeling.weights.checkpoint import Checkpoint
 from probdet.modeling.weights.loading import Weights, build_detector, read_weights
 from probdet.structures import Classes
@@ -221,7 +221,7 @@ def test_the_reference_world_size_scales_the_schedule():
     cfg = load_config("coco/retinanet_r50_energy", ["SOLVER.REFERENCE_WORLD_SIZE", 8])
     scaled = scaled_to_processes(cfg, 2)
     assert (scaled.SOLVER.IMS_PER_BATCH, scaled.SOLVER.BASE_LR) == (4, 0.0025)
-    assert (scaled.SOLVER.MAX_ITER, scaled.PROBDET.ANNEAL_ITERS) == (1_080_000, 840_000)
+    assert (scaled.SOLVER.MAX_ITER, annealing_period(scaled)) == (1_080_000, 840_000)
 
 
 def test_rare_classes_are_repeated_as_in_detectron2():
@@ -286,7 +286,7 @@ def test_a_registered_coco_file_keeps_its_areas(few, write):
 def test_eighty_outputs_are_cocos_unless_the_first_match(first_output, last_name, few, monkeypatch):
     votes = np.zeros((80, 3), int)
     votes[first_output + np.arange(3), np.arange(3)] = 10
-    monkeypatch.setattr(class_order, "_count_votes", lambda *_: votes)
+    monkeypatch.setattr(class_order, "count_votes", lambda *_: votes)
     weights = Weights({"roi_heads.box_predictor.cls_score.bias": torch.zeros(81)}, "weights")
     dataset = Dataset("few", read_ground_truth(few), few.parent)
     classes = class_order.name_classes(None, weights, dataset, will_train=False)[1]
@@ -344,7 +344,7 @@ def test_reordering_a_faster_rcnn_moves_its_boxes_with_its_scores():
     batch, outputs = [{"image": 255 * torch.rand(3, 96, 96)}], np.array([2, 0, 1])
     with torch.no_grad():
         before = model(batch)[0]["instances"].to("cpu")
-        _reordered(Weights(state, "weights"), outputs).load_into(model)
+        with_mixed_classes(Weights(state, "weights"), np.eye(3)[outputs]).load_into(model)
         after = model(batch)[0]["instances"].to("cpu")
     assert len(before) > 5
     for label, output in enumerate(outputs):
@@ -402,13 +402,21 @@ def test_the_trainer_resumes_and_leaves_a_frozen_detector_alone(trained, scenes,
     assert changed == {"gaussian_head"}
 
 
-def test_the_stock_trainer_is_right_or_refused(scenes, tmp_path):
+def test_the_stock_trainer_follows_the_config_and_saves_a_usable_model(scenes, tmp_path):
     register_coco_instances("my_scenes", {}, str(scenes["test"]), str(scenes["test"].parent))
     options = ["DATASETS.TRAIN", "my_scenes", "DATASETS.TEST", "", "OUTPUT_DIR", tmp_path]
     options += ["SOLVER.MAX_ITER", 3, "SOLVER.WARMUP_ITERS", 1, "SOLVER.IMS_PER_BATCH", 2]
-    options += ["SOLVER.CLIP_GRADIENTS.ENABLED", False, "MODEL.RETINANET.NUM_CLASSES", 3]
-    with pytest.raises(InputError, match="ProbabilisticTrainer"):
-        DefaultTrainer(load_config("demo/retinanet", options)).train()
+    options += ["MODEL.RETINANET.NUM_CLASSES", 3, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.01]
+    trainer = DefaultTrainer(load_config("demo/retinanet", options))
+    trainer.train()
+    assert isinstance(trainer.optimizer, torch.optim.AdamW)
+    gradients = [w.grad.flatten() for w in trainer.model.parameters() if w.grad is not None]
+    assert torch.cat(gradients).norm().item() == pytest.approx(0.01, rel=1e-3)
+    predictor = Predictor.load(tmp_path)
+    assert predictor.metadata.classes == read_ground_truth(scenes["test"]).classes
+    assert predictor(np.zeros((64, 64, 3), np.uint8)).covariance is not None
+    with pytest.raises(InputError, match="ADAMW"):  # in a loop of the user's own
+        torch.optim.SGD(trainer.model.parameters()).step()
 
     options += ["SOLVER.OPTIMIZER", "SGD", "PROBDET.FREEZE_DETECTOR", True]
     trainer = DefaultTrainer(load_config("demo/retinanet", options))

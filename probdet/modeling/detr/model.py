@@ -3,7 +3,7 @@
 Shapes: L decoder layers, B images, Q queries, K classes, C channels.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from detectron2.config import CfgNode, configurable
@@ -18,6 +18,7 @@ from probdet.modeling.candidates import CodedBoxes
 from probdet.modeling.coders import RelativeCoder
 from probdet.modeling.detector import GaussianDetector, Inputs
 from probdet.modeling.detr import context
+from probdet.modeling.detr.encodings import Encodings
 from probdet.modeling.detr.loss import SetLoss
 from probdet.modeling.detr.transformer import (
     Decoder,
@@ -56,6 +57,9 @@ class GaussianDETR(GaussianDetector):
         pixel_mean: the mean of each input channel, from 0 to 255.
         pixel_std: the standard deviation of each input channel.
         detection_cap: the cap on an image's detections.
+
+    Attributes:
+        encodings: where a training run keeps the outputs of a frozen encoder, if it does.
     """
 
     activation = "softmax"
@@ -101,6 +105,9 @@ class GaussianDETR(GaussianDetector):
         if detr.UNDILATED_FIRST_BLOCK:
             first_conv = backbone.res5[0].conv2
             first_conv.dilation = first_conv.padding = (1, 1)
+        self.encodings: Encodings | None = None
+        if detr.FREEZE_ENCODER:
+            self._encoding_layers().requires_grad_(False)
         self.add_heads(options, (channels, context.CHANNELS), slots=1, initial_sigma=0.01)
 
     @classmethod
@@ -122,12 +129,28 @@ class GaussianDETR(GaussianDetector):
     def dropout_scope(self) -> nn.Module:
         return self.decoder
 
+    def _encoding_layers(self) -> nn.Module:
+        layers = [self.backbone, self.input_projection, self.position_embedding, self.encoder]
+        return nn.ModuleList(layer for layer in layers if layer is not None)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the training mode, in which a frozen encoder has no dropout."""
+        super().train(mode)
+        if self.detr.FREEZE_ENCODER:
+            self._encoding_layers().eval()
+        return self
+
     def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
         """Normalise the images, and pad them into one batch."""
         images = (item["image"].to(self.device) for item in batched_inputs)
         return ImageList.from_tensors([(x - self.pixel_mean) / self.pixel_std for x in images])
 
     def encode(self, images: ImageList) -> tuple[Memory, ImageList]:
+        if self.encodings is None:
+            return self._memory(images), images
+        return self.encodings.of(images, self._memory), images
+
+    def _memory(self, images: ImageList) -> Memory:
         maps = self.input_projection(self.backbone(images.tensor)[self.detr.IN_FEATURE])
         valid = torch.ones_like(maps[:, 0], dtype=torch.bool)
         padded = len(images) > 1 and len(set(images.image_sizes)) > 1
@@ -141,7 +164,7 @@ class GaussianDETR(GaussianDetector):
             position = sine_positions(valid, self.detr.HIDDEN_DIM)
         else:
             position = self.position_embedding(valid)
-        return self.encoder(cells, position, valid.flatten(1) if padded else None), images
+        return self.encoder(cells, position, valid.flatten(1) if padded else None)
 
     def _decode(self, memory: Memory) -> _Outputs:
         with full_precision(memory.values):

@@ -17,6 +17,7 @@ from probdet.data.fingerprints import Fingerprints
 from probdet.errors import InputError, check_version
 from probdet.files import PathLike, atomic_path, write_text
 from probdet.modeling.config import restore_config
+from probdet.modeling.description import description_of
 from probdet.modeling.weights.files import read_weight_file
 from probdet.modeling.weights.pretrained import State
 from probdet.structures import Classes, Metadata
@@ -99,6 +100,11 @@ class Checkpoint:
     @classmethod
     def from_contents(cls, contents: dict[str, Any], source: str) -> Self:
         """Return the checkpoint in a weight file's contents. `source` names it in messages."""
+        if not cls.is_in(contents) and (described := description_of(contents.get("model"), source)):
+            logger.warning("%s was saved by another trainer, and is not calibrated.", source)
+            cfg, classes = described
+            name = f"{cfg.MODEL.META_ARCHITECTURE}@{fingerprint(contents['model'])}"
+            return cls(contents["model"], cfg, Metadata(classes, model=name), source=source)
         if not cls.is_in(contents):
             raise InputError(
                 f"{source} holds weights but no probdet config. Give it as MODEL.WEIGHTS to "
