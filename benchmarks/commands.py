@@ -118,7 +118,7 @@ GROUPS = {
             ),
             Job(
                 "export model --out a.onnx",
-                "export(probdet.Predictor.load('model', device='cpu', raw=True), 'b.onnx')",
+                "export(probdet.Predictor.load('model', device='cpu'), 'b.onnx')",
                 "from probdet.inference.export import export",
                 DETECTRON2,
             ),

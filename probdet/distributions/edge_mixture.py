@@ -263,7 +263,9 @@ def _cdf_and_density(mixture: Components, error: np.ndarray) -> tuple[np.ndarray
     """Return each edge's marginal distribution function and density at `error`, all (4, N)."""
     z = (error - mixture.shift) / mixture.sigma
     weight = mixture.weight * mixture.regime_weight[:, None]
-    density = np.einsum("kmen,kmen->en", weight, np.exp(z * z * -0.5) / mixture.sigma) / _ROOT_TWO_PI
+    density = (
+        np.einsum("kmen,kmen->en", weight, np.exp(z * z * -0.5) / mixture.sigma) / _ROOT_TWO_PI
+    )
     return np.einsum("kmen,kmen->en", weight, normal_cdf(z)), density
 
 

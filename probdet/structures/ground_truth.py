@@ -81,15 +81,16 @@ class Images(Columns):
         height: Sequence[float] | None = None,
     ) -> Self:
         """Make the table from lists. Sizes are in pixels, and are unknown if left out."""
-        sizes = (np.array(size or [0] * len(id), dtype=np.int64) for size in (width, height))
-        return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), *sizes)
+        widths, heights = (np.array(size or [0] * len(id), np.int64) for size in (width, height))
+        return cls(id_array(id, "image ids"), np.array(file_name, dtype=object), widths, heights)
 
     @classmethod
     def single(cls, image_id: Id | None, size: tuple[int, int] | None) -> Self:
         """Make the table of one image, whose id and (width, height) may be unknown."""
         width, height = size or (0, 0)
-        image_id = image_id.item() if hasattr(image_id, "item") else image_id
-        images = cls.of([0 if image_id is None else image_id], [""], [width], [height])
+        given: Any = 0 if image_id is None else image_id
+        plain_id = given.item() if hasattr(given, "item") else given  # from NumPy or PyTorch
+        images = cls.of([plain_id], [""], [width], [height])
         return images.replace(anonymous=image_id is None)
 
     @classmethod

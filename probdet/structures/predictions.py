@@ -208,8 +208,8 @@ class Predictions(Columns):
         if detections.confidence is None and len(detections):
             raise InputError("The `detections` have no `confidence`, which predictions need.")
         scores = detections.confidence if len(detections) else []
-        arguments = other_libraries.supervision_boxes(detections) | {"scores": scores}
-        predictions = cls.from_arrays(**arguments | options)
+        arguments = other_libraries.supervision_boxes(detections) | options
+        predictions = cls.from_arrays(scores=scores, **arguments)
         if detections.tracker_id is None:
             return predictions
         return predictions.with_extras(tracker_id=np.array(detections.tracker_id))
@@ -224,7 +224,7 @@ class Predictions(Columns):
         if class_id.dtype == object:  # supervision needs numbers
             classes = self.metadata.classes or Classes.named_by_id(class_id)
             class_id = positions(class_id, classes.id_column)
-        data = {"class_name": self.class_name.astype(str), **self.extras}
+        data: dict[str, Any] = {"class_name": self.class_name.astype(str), **self.extras}
         if self.covariance is not None:
             data["covariance"] = self.covariance
         tracker_id = data.pop("tracker_id", None)

@@ -180,19 +180,31 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         assert metadata.classes is not None
         _check_scores(predictions)
         lacks_hardness = "trained" in self.hardness.areas and "hardness" not in predictions.extras
-        lacks_covariance = self._uses_covariance and predictions.covariance is None
+        lacks_covariance = self.uses_covariance and predictions.covariance is None
         if len(predictions) and (lacks_hardness or lacks_covariance):
             raise InputError(
                 f"{predictions.source} lacks columns of the predictions that were calibrated."
             )
 
         label = class_index(predictions, metadata.classes, "the calibration")
+        if predictions.probs is not None:
+            metadata = replace(metadata, activation=activation_of(predictions, metadata.classes))
+        return self.apply_unchecked(predictions, label, self.own_ids(predictions), metadata)
+
+    def apply_unchecked(
+        self, predictions: Predictions, label: np.ndarray, own_ids: np.ndarray, metadata: Metadata
+    ) -> Predictions:
+        """Do the arithmetic of `apply`. It looks at no value, so export can trace it.
+
+        Args:
+            label: (N,) each detection's column in its class vector.
+            own_ids: (N,) each detection's class, as `own_ids` gives it.
+            metadata: that of the result.
+        """
         score, probs = self.scores(predictions.score), predictions.probs
         if probs is not None:
-            metadata = replace(metadata, activation=activation_of(predictions, metadata.classes))
             probs = with_score(probs, label, score, metadata.activation == "softmax")
-
-        covariance, columns = self._covariance_and_columns(self._in_own_classes(predictions))
+        covariance, columns = self._covariance_and_columns(predictions.replace(category_id=own_ids))
         outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
         kept = {
             name: column
@@ -207,19 +219,20 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
             metadata=metadata,
         )
 
-    def _in_own_classes(self, predictions: Predictions) -> Predictions:
-        """Give detections this calibration's ids, where they number the same names otherwise."""
+    def own_ids(self, predictions: Predictions) -> np.ndarray:
+        """Return the (N,) class ids by this calibration, which may number the names otherwise."""
         classes = predictions.metadata.classes
         if (
             classes is None
             or classes == self.classes
             or not set(classes.names) <= set(self.classes.names)
         ):
-            return predictions
-        return predictions.replace(category_id=self.classes.category_ids(predictions.class_name))
+            return predictions.category_id
+        return self.classes.category_ids(predictions.class_name)
 
     @property
-    def _uses_covariance(self) -> bool:
+    def uses_covariance(self) -> bool:
+        """Whether the predictions must come with the detector's own covariances."""
         return self.inputs.uses_covariance
 
     @property

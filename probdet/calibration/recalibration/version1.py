@@ -139,7 +139,7 @@ class CalibrationVersion1(Calibration, frozen=True, kw_only=True):
         return {name: fields[name] for name in _FIELDS.split()} | fields
 
     @property
-    def _uses_covariance(self) -> bool:
+    def uses_covariance(self) -> bool:
         return self.spread.corrects
 
     @property

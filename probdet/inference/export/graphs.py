@@ -88,7 +88,7 @@ def export_calibration(
         "labels": graph.input("labels", np.int64, (_ROWS,)),
     }
     size = graph.input("image_size", np.int64, (2,))
-    if calibration._uses_covariance:
+    if calibration.uses_covariance:
         raw["covariances"] = graph.input("raw_covariances", np.float32, (_ROWS, 4, 4))
     if "trained" in calibration.hardness.areas:
         raw["hardness"] = graph.input("raw_hardness", np.float32, (_ROWS,))

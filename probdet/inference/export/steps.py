@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from probdet.calibration import Calibration, Certificate, FittedTransform
-from probdet.calibration.recalibration.score_map import with_score
-from probdet.distributions import FAMILIES
 from probdet.errors import InputError
 from probdet.inference.export.primitives import GraphIds
 from probdet.inference.export.tracing import GraphArray
@@ -112,21 +110,11 @@ def _calibrations_ids(calibration: Calibration, metadata: Metadata) -> np.ndarra
     one_of_each = Predictions(
         ids, ids, np.ones(len(ids)), np.zeros((len(ids), 4)), metadata=metadata
     )
-    return calibration._in_own_classes(one_of_each).category_id
+    return calibration.own_ids(one_of_each)
 
 
 def _calibrated(predictions: Predictions, label: Any, calibration: Calibration) -> Predictions:
     """Return what `Calibration.apply` does, without its checks, which need values."""
+    own_ids: Any = GraphIds(label, _calibrations_ids(calibration, predictions.metadata))
     metadata = calibration.describe(predictions.metadata)
-    score, probs = calibration.scores(predictions.score), predictions.probs
-    if probs is not None:
-        probs = with_score(probs, label, score, metadata.activation == "softmax")
-    category_id = GraphIds(label, _calibrations_ids(calibration, predictions.metadata))
-    renumbered = predictions.replace(category_id=category_id)
-    covariance, columns = calibration._covariance_and_columns(renumbered)
-    outdated = FAMILIES[predictions.metadata.family].COLUMNS.values()
-    kept = {name: column for name, column in predictions.extras.items() if name not in outdated}
-    extras = {"raw_score": predictions.score} | kept | columns
-    return predictions.replace(
-        score=score, probs=probs, covariance=covariance, extras=extras, metadata=metadata
-    )
+    return calibration.apply_unchecked(predictions, label, own_ids, metadata)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou
 
@@ -40,6 +39,8 @@ class HungarianMatcher:
             - self.giou_weight * generalized_box_iou(boxes, gt_boxes)
             - logits.softmax(-1)[:, gt_classes]
         )
+        from scipy.optimize import linear_sum_assignment  # slow, and prediction needs none of it
+
         # A diverged model must get as far as the loss, whose check names the term and the images.
         query, target = linear_sum_assignment(cost.nan_to_num(0, 0, 0).cpu().numpy())
         return torch.as_tensor(query).to(gt_classes), torch.as_tensor(target).to(gt_classes)
