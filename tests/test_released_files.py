@@ -11,6 +11,7 @@ import probdet
 from probdet.modeling.weights.checkpoint import Checkpoint
 
 V1 = Path(__file__).parent / "released/v1"
+V2 = Path(__file__).parent / "released/v2"
 
 
 @pytest.mark.parametrize("detector", DETECTORS)
@@ -52,3 +53,26 @@ def test_an_embedding_and_a_multiview_model_give_what_they_did(probdet_cli, tmp_
     now, then = (json.loads((f / "fused.json").read_text())["objects"] for f in (tmp_path, V1))
     assert len(then) == 3
     assert now == [o | {"belief": pytest.approx(o["belief"], rel=1e-4)} for o in then]
+
+
+@pytest.mark.parametrize("name", ["certified.parquet", "certified.json"])
+def test_a_mixture_calibration_and_a_pooled_certificate_give_what_they_did(name):
+    predictions = probdet.read_predictions(V2 / "raw.parquet")
+    predictions = probdet.Calibration.load(V2 / "calibration.json").apply(predictions)
+    predictions = probdet.Certificate.load(V2 / "certificate.json").apply(predictions)
+    stored = probdet.read_predictions(V2 / name)
+    assert stored.metadata.family == "edge_mixture"
+    assert 0 < stored.extras["accepted"].sum() < len(stored)
+    assert_same_predictions(predictions, stored, atol=1e-4)
+    assert predictions.metadata.to_dict() == stored.metadata.to_dict()
+
+
+@pytest.mark.parametrize(
+    "model", [["retinanet.pth", "--certificate", "certificate.json"], ["retinanet.onnx"]]
+)
+def test_a_calibrated_model_predicts_what_it_did(model, probdet_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(V2)
+    out = tmp_path / "now.parquet"
+    probdet_cli("predict", model[0], V1 / "scene.png", *model[1:], "--device", "cpu", "--out", out)
+    now, stored = probdet.read_predictions(out), probdet.read_predictions("certified.parquet")
+    assert_same_predictions(now, stored, atol=1e-3)
