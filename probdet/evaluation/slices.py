@@ -6,6 +6,7 @@ error, so that even a calibrated detector would seem to fail.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ FAILURES = (REGIONS_TOO_SMALL, SCORES_TOO_HIGH, SCORES_TOO_LOW)
 _LEVEL = 0.9
 _NEGLIGIBLE_GAP = 0.02  # between a stated and an observed share, however many detections show it
 _SIZE_NAMES, _SIZE_LIMITS = ("small", "medium", "large"), (32**2, 96**2)  # COCO's, in square pixels
-_SCORE_LIMITS = np.arange(1, 10) / 10
-_SCORE_NAMES = tuple(f"{tenth / 10:.1f} to {(tenth + 1) / 10:.1f}" for tenth in range(10))
+_SCORE_LIMITS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # finer where most lie
+_SCORE_NAMES = tuple(f"{low} to {high}" for low, high in pairwise((0, *_SCORE_LIMITS, 1)))
 
 Slice = dict[str, Any]
 

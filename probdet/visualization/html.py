@@ -1,6 +1,7 @@
 """A report, a comparison or a sweep as one HTML file that needs no network."""
 
 import base64
+import hashlib
 import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,14 +9,23 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
+from PIL import Image
 
 from probdet.evaluation import Report
-from probdet.evaluation.comparison import Comparison
+from probdet.evaluation.comparison import OWN_DETECTIONS_CAPTION, Comparison
 from probdet.evaluation.severity import Sweep
-from probdet.evaluation.tables import LABELS, PARTITION_CAPTION, number, partition_rows
+from probdet.evaluation.tables import (
+    LABELS,
+    PARTITION_CAPTION,
+    main_sections,
+    number,
+    partition_rows,
+    slices_verdict,
+)
 from probdet.files import PathLike, write_text
 from probdet.visualization import figures, summary
-from probdet.visualization.worst_cases import worst_cases
+from probdet.visualization.page_tables import Table, class_table, page_table, slice_tables
+from probdet.visualization.worst_cases import Gallery, worst_cases
 
 _PLOT_CAPTIONS: dict[Callable[[figures.Reports], Figure], str] = {
     figures.class_reliability: "Below the line, scores are too high.",
@@ -24,93 +34,158 @@ _PLOT_CAPTIONS: dict[Callable[[figures.Reports], Figure], str] = {
     figures.entropy_by_partition: "Median, quartiles, 5% and 95%. Mistakes should be less sure.",
     figures.entropy_against_iou: "Median and quartiles. Entropy should fall as IoU rises.",
 }
-_NOT_SHARED = "The other tables and the plots show each file's own detections above its threshold."
+# These keep the file small. The models of a comparison share the galleries.
+_SLICE_GALLERIES, _FEWEST_SLICE_GALLERIES = 30, 4
+_CROP_ENCODING = {"quality": 55, "method": 1}  # higher methods take far longer to save little
 
 
-class _Table(NamedTuple):
-    title: str
-    header_and_rows: tuple[Any, Any]
-    caption: str = ""
+class _Model(NamedTuple):
+    """What the page shows of one report.
+
+    Attributes:
+        name: its name in a comparison, or else empty.
+        sections: the figures by label, and the caption, of each one-row table by title.
+        galleries: by anchor.
+        image_problems: what is wrong with each image that a crop needed.
+    """
+
+    name: str
+    sections: dict[str, tuple[dict[str, Any], str]]
+    partitions: Table
+    slices_verdict: str
+    slices: list[Table]
+    classes: Table
+    galleries: dict[str, Gallery]
+    image_problems: list[str]
 
 
 def write_html(
     result: Report | Comparison | Sweep, path: PathLike, images: PathLike | None = None
 ) -> None:
-    """Write a page with a summary, tables and plots.
+    """Write a page with a summary, sortable tables and plots.
 
     Args:
         result: what `probdet.evaluate`, `probdet.compare` or a sweep of corruptions gave.
         path: the file to write.
         images: the image folder. With it, the page also shows crops of the worst cases.
     """
-    tables, class_tables, severity_plot = [], [], None
+    overview, severity_plot = [], None
     if isinstance(result, Comparison):
         reports, sentences, notes = result.reports, summary.of_comparison(result), result.notes[1:]
-        tables.append(_Table("Side by side", result.rows(), f"{result.notes[0]} {_NOT_SHARED}"))
+        overview = _comparison_tables(result)
     elif isinstance(result, Sweep):
         clean = result.reports[0]
         reports, sentences, notes = {"": clean}, summary.of_sweep(result), clean.notes
-        tables.append(_Table("Under corruption", result.rows(), result.caption))
+        overview = [page_table("Under corruption", *result.rows(), result.caption)]
         severity_plot = _plot_url(figures.severity_curves(result))
     else:
         reports, sentences, notes = {"": result}, summary.of_report(result), result.notes
 
-    by_prefix = {f"{name}: " if name else "": report for name, report in reports.items()}
-    for prefix, report in by_prefix.items():
-        partitions = partition_rows(report.to_dict())
-        tables.append(_Table(f"{prefix}Partitions", partitions, PARTITION_CAPTION))
-        for title, section in report.further.items():
-            header = [LABELS.get(key, key) for key in section]
-            tables.append(_Table(prefix + title, (header, [section.values()])))
-        class_tables.append(_Table(f"{prefix}Classes", _class_rows(report)))
-    cases, image_problems = _worst_cases(by_prefix, images) if images else ({}, [])
-
+    slice_galleries = max(_SLICE_GALLERIES // len(reports), _FEWEST_SLICE_GALLERIES)
+    models = [
+        _model(name, report, f"cases-{position}", images, slice_galleries)
+        for position, (name, report) in enumerate(reports.items(), 1)
+    ]
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
     )
-    environment.filters["number"] = number
-    gt = next(iter(reports.values())).details.kept.gt
+    environment.filters |= {"number": number, "sha256": _sha256, "source": _PictureSources()}
+    first = next(iter(reports.values()))
     html = environment.get_template("report.html.j2").render(
-        title=f"probdet on {Path(gt.source).name}",
+        ground_truth=Path(first.details.kept.gt.source).name,
+        subject=" against ".join(name or _file_name(reports[name]) for name in reports),
+        facts=_facts(reports),
         sentences=sentences,
         notes=notes,
-        tables=tables,
+        overview=overview,
         severity_plot=severity_plot,
-        plots=[(_plot_url(plot(reports)), caption) for plot, caption in _PLOT_CAPTIONS.items()],
-        class_tables=class_tables,
-        cases=cases,
-        image_problems=image_problems,
+        plots=_plots(reports),
+        models=models,
+        has_images=bool(images),
     )
     write_text(path, html.lstrip())
 
 
-def _class_rows(report: Report) -> tuple[list[str], list[list[Any]]]:
-    """Return the header and the rows of the table of classes, with the commonest first."""
-    header = ["Class", "objects", "AP", "true positives", "false positives", "missed"]
-    scores = ("cls_nll", "reg_energy", "reg_entropy", "sigma")
-    rows = []
-    for entry in sorted(report.per_class, key=lambda entry: -entry["objects"]):
-        true_positives, false_count = entry["true_positive"], entry["false_positive"]["count"]
-        if entry["objects"] or false_count:
-            row = [entry["name"], entry["objects"], entry["AP"]]
-            row += [true_positives["count"], false_count, entry["missed"]]
-            rows.append(row + [true_positives[score] for score in scores])
-    return header + [f"TP {LABELS[score]}" for score in scores], rows
+def _file_name(report: Report) -> str:
+    return Path(report.details.everything.predictions.source).name
 
 
-def _worst_cases(
-    reports_by_prefix: Mapping[str, Report], images: PathLike
-) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
-    """Return the crops' URLs and captions by title, and what is wrong with each unusable image."""
-    cases, all_problems = {}, []
-    for prefix, report in reports_by_prefix.items():
-        crops_by_kind, problems = worst_cases(report, images)
-        all_problems += problems
-        for kind, crops in crops_by_kind.items():
-            cases[prefix + kind] = [
-                (_data_url(crop.picture.save, "jpeg", quality=88), crop.caption) for crop in crops
-            ]
-    return cases, list(dict.fromkeys(all_problems))
+def _facts(reports: Mapping[str, Report]) -> list[tuple[str, str]]:
+    """Return what was evaluated and how, as pairs of a term and its description."""
+    first, facts = next(iter(reports.values())), []
+    for name, report in reports.items():
+        threshold = f"{number(report.score_threshold)} ({report.score_threshold_origin})"
+        model = report.model or "not named in the file"
+        if name:
+            facts.append((name, f"{_file_name(report)}; model {model}; threshold {threshold}"))
+        else:
+            facts += [("Predictions", _file_name(report)), ("Model", model)]
+            facts.append(("Score threshold", threshold))
+    ground_truth = Path(first.details.kept.gt.source).name
+    facts.append(("Ground truth", f"{ground_truth}, {first.images} images"))
+    return [*facts, ("Protocol", first.protocol)]
+
+
+def _comparison_tables(comparison: Comparison) -> list[Table]:
+    """Return a table for each set against the first, which fits a page, and the partitions'."""
+    header, rows = comparison.rows()
+    tables = []
+    for start in range(2, len(header), 3):
+        columns = [0, 1, start, start + 1, start + 2]
+        pair = [[row[column] for column in columns] for row in rows]
+        defined = [row for row in pair if row[1:3] != ["-", "-"]]
+        title = f"{header[start]} against {header[1]}"
+        caption = comparison.notes[0] if start + 3 == len(header) else ""
+        tables.append(page_table(title, [header[column] for column in columns], defined, caption))
+    partitions = comparison.partition_rows()
+    return [*tables, page_table("Partitions and calibration", *partitions, OWN_DETECTIONS_CAPTION)]
+
+
+def _model(
+    name: str, report: Report, anchor: str, images: PathLike | None, slice_galleries: int
+) -> _Model:
+    """Gather one report's tables and galleries. The galleries' anchors start with `anchor`."""
+    as_dict, sections = report.to_dict(), {}
+    for title, (section, caption) in main_sections(as_dict).items():
+        defined = {LABELS.get(key, key): v for key, v in section.items() if v is not None}
+        if defined:
+            sections[title] = (defined, caption)
+
+    galleries, problems = worst_cases(report, images, slice_galleries) if images else ([], [])
+    by_anchor = {f"{anchor}-{position}": each for position, each in enumerate(galleries, 1)}
+    links = {gallery.slice_key: link for link, gallery in by_anchor.items() if gallery.slice_key}
+    return _Model(
+        name=name,
+        sections=sections,
+        partitions=page_table("Partitions", *partition_rows(as_dict), PARTITION_CAPTION),
+        slices_verdict=slices_verdict(as_dict),
+        slices=slice_tables(report, links),
+        classes=class_table(report, links),
+        galleries=by_anchor,
+        image_problems=problems,
+    )
+
+
+def _plots(reports: Mapping[str, Report]) -> list[tuple[str, str]]:
+    """Return the URL and the caption of each plot that has something to show."""
+    drawn = ((plot(reports), caption) for plot, caption in _PLOT_CAPTIONS.items())
+    return [(_plot_url(figure), caption) for figure, caption in drawn if figure.axes[0].has_data()]
+
+
+class _PictureSources:
+    """Gives each crop's `img` its attributes, so that one shown several times is stored once."""
+
+    def __init__(self) -> None:
+        self._element_ids: dict[int, str] = {}
+
+    def __call__(self, picture: Image.Image) -> dict[str, str]:
+        if id(picture) in self._element_ids:
+            return {"data-same-as": self._element_ids[id(picture)]}
+        element_id = self._element_ids[id(picture)] = f"crop-{len(self._element_ids)}"
+        return {
+            "id": element_id,
+            "src": _data_url(picture.save, "webp", **_CROP_ENCODING),
+        }
 
 
 def _plot_url(figure: Figure) -> str:
@@ -122,3 +197,8 @@ def _data_url(save: Callable[..., Any], image_format: str, **options: Any) -> st
     encoded = io.BytesIO()
     save(encoded, format=image_format, **options)
     return f"data:image/{image_format};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def _sha256(script: str) -> str:
+    """Return the digest by which the page's security policy allows its own script and no other."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -52,22 +52,28 @@ class LabelLayout:
     def add(self, name: str, suffix: str, box: np.ndarray, colour: str) -> None:
         """Place a label against `box` (4,). The name is shortened to fit, and the suffix is not."""
         name = printable(name)
-        text, length = f"{name} {suffix}", min(len(name), _MAX_NAME_LENGTH)
+        shown, length = name, min(len(name), _MAX_NAME_LENGTH)
         if length < len(name):
-            text = f"{name[:length]}… {suffix}"
-        while length and _width(text, self._font_size) > self._picture.width:
+            shown = f"{name[:length]}…"
+        room = self._picture.width - _width(suffix, self._font_size)
+        while length and _width(shown, self._font_size) > room:
             length -= 1
-            text = f"{name[:length]}… {suffix}"
-        tile = _render(text, self._font_size, "black", colour)
+            shown = f"{name[:length]}…"
+
+        # Names and scores each recur far more often than their pairs, so they are cached apart.
+        first, second = (
+            _render(text, self._font_size, "black", colour) for text in (shown, suffix)
+        )
+        tile = Image.new("RGB", (first.width + second.width, first.height))
+        tile.paste(first)
+        tile.paste(second, (first.width, 0))
 
         # Outside the box's corners, and then inside them.
         x1, y1, x2, y2 = box.round().astype(int).tolist()
         tops = (y1 - tile.height, y2, y1, y2 - tile.height)
         corners = [(left, top) for top in tops for left in (x1, x2 - tile.width + 1)]
-        room = np.subtract(self._picture.size, tile.size).clip(min=0)
-        candidates = np.clip(corners, 0, room).tolist()
-        left, top = min(candidates, key=lambda corner: self._under(tile, *corner).sum())
-        while top > 0 and (self._under(tile, left, top) == _KEY_COST).any():
+        left, top = self._clearest(tile, corners)
+        while top > 0 and self._under(tile, left, top).max() == _KEY_COST:
             top -= 1
         self._place(tile, left, top, _LABEL_COST)
 
@@ -75,6 +81,17 @@ class LabelLayout:
         """Draw the labels, with the key and those that were added first on top."""
         for tile, corner in reversed(self._placed):
             self._picture.paste(tile, corner)
+
+    def _clearest(self, tile: Image.Image, corners: list[tuple[int, int]]) -> tuple[int, int]:
+        """Return the first of `corners`, moved inside the picture, at which `tile` hides least."""
+        last_left, last_top = self._picture.width - tile.width, self._picture.height - tile.height
+        costs = {}
+        for left, top in corners:
+            corner = max(min(left, last_left), 0), max(min(top, last_top), 0)
+            costs[corner] = self._under(tile, *corner).sum(dtype=np.uint32)
+            if not costs[corner]:
+                break
+        return min(costs, key=costs.__getitem__)
 
     def _under(self, tile: Image.Image, left: int, top: int) -> np.ndarray:
         return self._cost[top : top + tile.height, left : left + tile.width]

@@ -1,7 +1,9 @@
-"""Crops of the detections that are most wrong."""
+"""Crops of the worst detections and of missed objects, overall and for each weak slice."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -9,79 +11,229 @@ from PIL import Image
 from probdet.data.sources import ImageSource
 from probdet.errors import InputError
 from probdet.evaluation import Report
-from probdet.evaluation.report import detection_results
+from probdet.evaluation.matching.partitions import LEFT_OUT
+from probdet.evaluation.metrics.scores import matched_scores
+from probdet.evaluation.report import detection_results, object_outcomes
+from probdet.evaluation.slices import REGIONS_TOO_SMALL, slicings
+from probdet.evaluation.tables import slice_name
 from probdet.files import PathLike
-from probdet.structures import AlignedDetections
 from probdet.visualization.drawing import draw, read_listed_image
 
 logger = logging.getLogger(__name__)
 
 _CROPS_PER_KIND = 8
-_CROP_SIDE = 300
-_MARGIN = 1.4  # a crop's side, against that of the boxes in it
-_MIN_EXTENT = 48  # in pixels of the image
+_DETECTIONS_PER_SLICE, _MISSED_PER_SLICE = 3, 1
+_LOWEST_AP, _LOWEST_COVERAGE = 6, 3  # slices that are shown even if they do not fail
+_FEWEST_FOR_RANKING = 5  # a class with fewer objects is last or first by luck
+_CROP_SIDE = 380
+_MARGIN = 1.5  # a crop's side, against that of the boxes in it
+_MIN_EXTENT = 64  # in pixels of the image
 
 
 class Crop(NamedTuple):
-    """One detection and its object, drawn on the part of the image around them."""
+    """A detection or an object, drawn on the part of the image around it."""
 
     picture: Image.Image
-    caption: str
+    title: str
+    error: str
+    file_name: str
 
 
-def worst_cases(report: Report, images: PathLike) -> tuple[dict[str, list[Crop]], list[str]]:
-    """Draw the worst detections of each kind of mistake.
+class Gallery(NamedTuple):
+    """The worst cases of one kind or of one slice.
+
+    Attributes:
+        title, reason: what they have in common, and why they are shown.
+        crops: worst first. A case that is in several galleries is the same object in each.
+        slice_key: a slice's `by` and `index`, or None for a gallery of the whole report.
+    """
+
+    title: str
+    reason: str
+    crops: list[Crop]
+    slice_key: tuple[str, int] | None = None
+
+
+def worst_cases(report: Report, images: PathLike, slices: int) -> tuple[list[Gallery], list[str]]:
+    """Draw the worst cases of each kind of mistake, and of the weakest classes and slices.
 
     Args:
         report: only its detections at or above the score threshold count.
         images: the image folder.
+        slices: how many slices get a gallery, at most.
 
     Returns:
-        The crops under the title of each kind, worst first; and, for each image that a crop needed
-        but that is missing, unreadable or of the wrong size, a sentence that names it.
+        The galleries that have a crop; and, for each image that a crop needed but that is missing,
+        unreadable or of the wrong size, a sentence that names it.
     """
-    results, kept = detection_results(report), report.details.kept
-    source, score = ImageSource.of(kept.gt, images), kept.score[results["detection"]]
-    is_false_positive = results["partition"] == "false_positive"
-    # A detection may lie on an object of another class, and yet be correct for one of its own.
-    is_wrong_class = results["wrong_class"] & ~results["correct"]
-    badness_by_kind = {
-        "Boxes that were surest and farthest off (highest NLL)": results["nll"],
-        "Most confident false positives": np.where(is_false_positive, score, np.nan),
-        "Most confident wrong classes": np.where(is_wrong_class, score, np.nan),
+    cases = _Cases(report, images)
+    rows_by_title = {
+        "Farthest outside their regions": cases.outside,
+        "Most confident false positives": cases.false_positives,
+        "Most confident wrong classes": cases.wrong_classes,
     }
+    galleries = [
+        Gallery(title, "", cases.detection_crops(rows[:_CROPS_PER_KIND]))
+        for title, rows in rows_by_title.items()
+    ]
+    missed = cases.object_crops(cases.missed[:_CROPS_PER_KIND])
+    galleries.append(Gallery("Largest missed objects", "", missed))
+    of_slices = (cases.of_slice(*weak) for weak in _weak_slices(report))
+    galleries += islice((gallery for gallery in of_slices if gallery.crops), slices)
+    return [gallery for gallery in galleries if gallery.crops], cases.problems
 
-    crops: dict[str, list[Crop]] = {}
-    problems: list[str] = []
-    for kind, badness in badness_by_kind.items():
-        count = min(_CROPS_PER_KIND, np.isfinite(badness).sum())
-        for row in np.argsort(-badness)[:count]:
-            detection = kept[results["detection"][row]]
+
+def _weak_slices(report: Report) -> list[tuple[str, int, str, list[str]]]:
+    """Return each weak slice's `by`, `index` and title, and the reasons, with the weakest first.
+
+    Each kind of failure, the lowest AP and the lowest coverage take turns to name a slice.
+    """
+    rankings: dict[str, list[tuple[str, int, str, str]]] = {}
+    for failure in report.failing_slices:
+        reason = f"{failure['failure']}: {failure['value']:.0%} against {failure['stated']:.0%}"
+        weak = (failure["by"], failure["index"], slice_name(failure), reason)
+        rankings.setdefault(failure["failure"], []).append(weak)
+
+    with_ap = [pair for pair in enumerate(report.per_class) if pair[1]["AP"] is not None]
+    with_ap.sort(key=lambda pair: (pair[1]["objects"] < _FEWEST_FOR_RANKING, pair[1]["AP"]))
+    rankings["AP"] = [
+        ("class", index, f"class {entry['name']}", f"AP {entry['AP']:.2f}")
+        for index, entry in with_ap[:_LOWEST_AP]
+    ]
+
+    failing_coverage = {weak[:2] for weak in rankings.get(REGIONS_TOO_SMALL, [])}
+    rankings["coverage"] = []
+    for entry in sorted(report.slices, key=lambda entry: entry["coverage_90"]["high"] or 1):
+        key, coverage = (entry["by"], entry["index"]), entry["coverage_90"]["value"]
+        is_low = coverage is not None and coverage < 0.9 and entry["matched"] >= _FEWEST_FOR_RANKING
+        if is_low and key not in failing_coverage:
+            reason = f"its 90% regions hold {coverage:.0%}, which may be chance"
+            rankings["coverage"].append((*key, slice_name(entry), reason))
+    del rankings["coverage"][_LOWEST_COVERAGE:]
+
+    reasons: dict[tuple[str, int, str], list[str]] = {}
+    for by, index, title, reason in _in_turns(rankings.values()):
+        reasons.setdefault((by, index, title), []).append(reason)
+    return [(*weak, words) for weak, words in reasons.items()]
+
+
+def _in_turns(rankings: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    """Yield the first of each ranking, then the second of each, and so on."""
+    return (item for item in chain.from_iterable(zip_longest(*rankings)) if item is not None)
+
+
+class _Cases:
+    """A report's mistakes in order of badness, and their crops, each drawn once.
+
+    Attributes:
+        outside, false_positives, wrong_classes, incorrect: rows of `detection_results`.
+        missed: rows of the ground truth.
+        problems: what is wrong with each image that could not be used so far.
+    """
+
+    def __init__(self, report: Report, images: PathLike) -> None:
+        self._results = results = detection_results(report)
+        self._kept = kept = report.details.kept
+        self._source = ImageSource.of(kept.gt, images)
+        self._crops: dict[tuple[int, int], Crop | None] = {}
+        self.problems: list[str] = []
+
+        used = report.details.matches.partition[:, 0] != LEFT_OUT
+        self._is_outside = matched_scores(report.details.scores)["coverage_90"][used] == 0
+        detections, gt = kept[results["detection"]], kept.gt
+        score = detections.score
+        self.outside = _highest_first(results["nll"], self._is_outside)
+        self.false_positives = _highest_first(score, results["partition"] == "false_positive")
+        self.wrong_classes = _highest_first(score, results["wrong_class"])
+        self.incorrect = _highest_first(score, results["not_ignored"] & ~results["correct"])
+        area = (gt.box[:, 2:] - gt.box[:, :2]).prod(1)
+        self.missed = _highest_first(area, object_outcomes(report) == "missed")
+
+        self._detection_slices = slicings(
+            gt.classes.names, detections.label, detections.mean, score
+        )
+        self._object_slices = slicings(gt.classes.names, gt.label, gt.box, None)
+
+    def of_slice(self, by: str, index: int, title: str, reasons: list[str]) -> Gallery:
+        """Return a slice's boxes that are farthest off, its surest mistakes and missed objects."""
+        is_member = self._detection_slices[by].index == index
+        rankings = [self.outside[is_member[self.outside]]]
+        if by == "class":  # its objects that were taken for another class belong here too
+            objects = self._results["object"][self.wrong_classes]
+            is_member[self.wrong_classes[self._kept.gt.label[objects] == index]] = True
+        rankings.append(self.incorrect[is_member[self.incorrect]])
+        rows = dict.fromkeys(_in_turns(ranking[:_DETECTIONS_PER_SLICE] for ranking in rankings))
+        crops = self.detection_crops(islice(rows, _DETECTIONS_PER_SLICE))
+        if by in self._object_slices:
+            missed = self.missed[self._object_slices[by].index[self.missed] == index]
+            room = _DETECTIONS_PER_SLICE + _MISSED_PER_SLICE - len(crops)
+            crops += self.object_crops(missed[:room])
+        return Gallery(title[0].upper() + title[1:], "; ".join(reasons), crops, (by, index))
+
+    def detection_crops(self, rows: Iterable[int]) -> list[Crop]:
+        """Return the crops of rows of `detection_results`, leaving out those on unusable images."""
+        return list(filter(None, (self._crop(row, self._results["object"][row]) for row in rows)))
+
+    def object_crops(self, rows: Iterable[int]) -> list[Crop]:
+        """Return the crops of missed objects, leaving out those on unusable images."""
+        return list(filter(None, (self._crop(-1, row) for row in rows)))
+
+    def _crop(self, row: int, object_row: int) -> Crop | None:
+        """Return the crop of a detection and its object. Either row is -1 where there is none."""
+        if (row, object_row) not in self._crops:
             try:
-                crop = _crop(source, detection, results["object"][row], results["iou"][row])
+                self._crops[row, object_row] = self._draw(row, object_row)
             except InputError as error:
-                if str(error) not in problems:
+                self._crops[row, object_row] = None
+                if str(error) not in self.problems:
                     logger.warning("Skipped: %s", error)
-                    problems.append(str(error))
-                continue
-            crops.setdefault(kind, []).append(crop)
-    return crops, problems
+                    self.problems.append(str(error))
+        return self._crops[row, object_row]
+
+    def _draw(self, row: int, object_row: int) -> Crop:
+        gt = self._kept.gt
+        true_boxes = gt.box[[object_row] if object_row >= 0 else []]
+        if row >= 0:
+            detection = self._kept[self._results["detection"][row]]
+            image_row, error = detection.image[0], self._describe(row, object_row)
+            title = f"{gt.classes.names[detection.label[0]]} {detection.score[0]:.2f}"
+        else:
+            detection, image_row = self._kept[:0], gt.image[object_row]
+            width, height = true_boxes[0, 2:] - true_boxes[0, :2]
+            title = gt.classes.names[gt.label[object_row]]
+            error = f"missed, {width:.0f} x {height:.0f} px"
+
+        pixels = read_listed_image(self._source, image_row)
+        shown = detection.predictions[detection.row].with_metadata(classes=gt.classes)
+        shown = shown.replace(category_id=gt.classes.id_column[detection.label])
+        boxes, image_size = np.vstack([detection.mean, true_boxes]), np.array(pixels.shape[1::-1])
+        picture = draw(pixels, shown, true_boxes, _window_around(boxes, image_size), _CROP_SIDE)
+        return Crop(picture, title, error, gt.images.file_name[image_row])
+
+    def _describe(self, row: int, object_row: int) -> str:
+        """Return what is wrong with a detection, in a few words."""
+        if object_row < 0:
+            return "false positive: on no object"
+        results, gt = self._results, self._kept.gt
+        detection, errors = results["detection"][row], []
+        true_name = gt.classes.names[gt.label[object_row]]
+        if results["wrong_class"][row]:
+            errors.append(f"wrong class: it is {true_name}")
+        elif results["partition"][row] == "localization_error":
+            errors.append(f"poorly placed on {true_name}")
+        elif not results["correct"][row]:
+            errors.append(f"duplicate on {true_name}")
+        if self._is_outside[row]:
+            errors.append("outside its 90% region")
+        offset = abs(gt.box[object_row] - self._kept.mean[detection]).max()
+        errors.append(f"IoU {results['iou'][row]:.2f}, an edge {offset:.0f} px off")
+        return "; ".join(errors)
 
 
-def _crop(source: ImageSource, detection: AlignedDetections, object_row: int, iou: float) -> Crop:
-    """Draw one detection and its object. `object_row` is -1 if it has none."""
-    gt, image_row = detection.gt, detection.image[0]
-    pixels = read_listed_image(source, image_row)
-    true_boxes, finding = np.zeros((0, 4)), "no object"
-    if object_row >= 0:
-        true_boxes = gt.box[[object_row]]
-        finding = f"{gt.classes.names[gt.label[object_row]]}, IoU {iou:.2f}"
-
-    shown = detection.predictions[detection.row].with_metadata(classes=gt.classes)
-    shown = shown.replace(category_id=gt.classes.id_column[detection.label])
-    window = _window_around(np.vstack([detection.mean, true_boxes]), np.array(pixels.shape[1::-1]))
-    picture = draw(pixels, shown, true_boxes, window, _CROP_SIDE)
-    return Crop(picture, f"{gt.images.file_name[image_row]}: {finding}")
+def _highest_first(badness: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return the rows where `mask` (N,) is set, by descending `badness` (N,)."""
+    rows = np.flatnonzero(mask)
+    return rows[np.argsort(-badness[rows], kind="stable")]
 
 
 def _window_around(boxes: np.ndarray, image_size: np.ndarray) -> tuple[float, float, float, float]:

@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
 from PIL import Image
+from simulated_detections import in_cells
 from test_drawing import lopsided_mixture
 from workload import make_workload
 
 import probdet
 from probdet.distributions import Gaussian
-from probdet.structures import Classes, Predictions
+from probdet.structures import Classes, Images, Predictions
 from probdet.visualization import figures
 from probdet.visualization.html import write_html
+from probdet.visualization.summary import of_report
 
 HOSTILE = "<img src=x onerror=document.title='run'>$\\oops$"
 
@@ -50,7 +52,8 @@ def test_a_legend_has_no_missing_glyphs(tmp_path):
 
 def test_the_report_names_and_counts_unusable_images(scenes, tmp_path):
     gt = probdet.read_ground_truth(scenes["test"])
-    missing, resized, intact = gt.images.file_name[:3]
+    gt = gt.on_images(np.arange(len(gt.images)) < 3)
+    missing, resized, intact = gt.images.file_name
     Image.new("RGB", (50, 40)).save(tmp_path / resized)
     Image.open(scenes["test"].with_name(intact)).save(tmp_path / intact)
     boxes = np.tile([0.0, 0, 2, 2], (3, 1))
@@ -60,23 +63,26 @@ def test_the_report_names_and_counts_unusable_images(scenes, tmp_path):
     assert "on 2 images could not be shown" in html
     assert missing in html
     assert f"{resized} is 50x40" in html
-    assert html.count("data:image/jpeg") == 1
+    assert f"<small>{intact}</small>" in html
+    assert f"<small>{resized}</small>" not in html
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "plots"),
     [
-        lambda p: p[:0],
-        lambda p: p.replace(covariance=None, probs=None),
-        lambda p: p.replace(covariance=0 * p.covariance),
-        lambda p: p.with_distribution(lopsided_mixture(p.mean)),
-        lambda p: p.with_distribution(lopsided_mixture(p.mean))[:0],
+        (lambda p: p[:0], 0),
+        (lambda p: p.replace(covariance=None, probs=None), 1),
+        (lambda p: p.replace(covariance=0 * p.covariance), 1),
+        (lambda p: p.with_distribution(lopsided_mixture(p.mean)), 5),
+        (lambda p: p.with_distribution(lopsided_mixture(p.mean))[:0], 0),
     ],
 )
-def test_a_report_needs_nothing_optional(change, tmp_path):
+def test_a_report_needs_nothing_optional_and_has_no_empty_plot(change, plots, tmp_path):
     gt, predictions = make_workload(5, classes=2, detections=10)
     write_html(probdet.evaluate(gt, change(predictions)), tmp_path / "r.html")
-    assert (tmp_path / "r.html").read_text().count("data:image/png") == 5
+    html = (tmp_path / "r.html").read_text()
+    assert html.count("data:image/png") == plots
+    assert ("adds the uncertainty" in html) == (change(predictions).covariance is None)
 
 
 def test_each_loss_is_least_at_the_true_sigma():
@@ -106,3 +112,68 @@ def test_the_report_in_a_browser(page, scenes, tmp_path):
         assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") > 10
     assert "90% regions hold" in page.inner_text(".summary")
     assert page.refused == []
+
+
+@pytest.mark.parametrize(
+    ("boxes", "verdict"), [(4, "too few to tell"), (200, "wider than need be")]
+)
+def test_verdicts_heed_the_number_of_boxes(boxes, verdict):
+    exact = in_cells(boxes, np.arange(boxes), np.full(boxes, 0.9), np.ones(boxes, bool))
+    [sentence] = (text for text in of_report(probdet.evaluate(*exact)) if "regions hold" in text)
+    assert f": {verdict}." in sentence
+
+
+def test_a_reader_finds_the_weak_class_and_looks_at_it(page, tmp_path):
+    names = (*(f"kind {index}" for index in range(39)), "weak")
+    rng, image = np.random.default_rng(0), np.arange(40).repeat(10)
+    label = np.where(np.arange(400) % 10, rng.integers(39, size=400), 39)
+    error = np.where(label == 39, 9, 0.1)[:, None] * np.ones(4)
+    gt, predictions = in_cells(40, image, np.full(400, 0.99), image >= 0, error, label, names)
+    files = [f"{index}.png" for index in range(40)]
+    gt = gt.replace(images=Images.of(list(range(40)), files, [4000] * 40, [400] * 40))
+    Image.new("L", (4000, 400), 128).save(tmp_path / "blank.png")
+    for name in files:
+        (tmp_path / name).symlink_to("blank.png")
+    predictions = predictions[1:].replace(source="run/" + "long_name_" * 12 + ".parquet")
+    report = probdet.evaluate(gt, predictions.with_metadata(model="net 7"), score_threshold=0.5)
+    write_html(report, tmp_path / "r.html", tmp_path)
+    page.goto((tmp_path / "r.html").as_uri())
+    for text in (
+        "long_name_.parquet",
+        "net 7",
+        "Protocol",
+        "box CE",
+        "class weak (0% against 90%)",
+    ):
+        assert text in page.inner_text("body")
+
+    objects = page.get_by_role("region", name="Objects by class")
+    for row in objects.locator("tbody tr").all_inner_texts():
+        total, *outcomes = map(int, row.split("\t")[1:6])
+        assert total == sum(outcomes)
+
+    classes = page.get_by_role("region", name="Slices by class")
+    for position in (-1, 0):  # ascending, and then descending
+        classes.get_by_text("energy px").click()
+        assert classes.locator("tbody tr").nth(position).inner_text().startswith("weak")
+    classes.get_by_role("link", name="weak").click()
+    gallery = page.locator(":target")
+    assert gallery.locator("figure").count() == 4
+    assert "missed, 200 x 200 px" in gallery.inner_text()
+    thumbnail = gallery.locator("img").first
+    thumbnail.click()
+    enlarged = page.locator("dialog img")
+    assert enlarged.bounding_box()["width"] > 2 * thumbnail.bounding_box()["width"]
+    assert "outside its 90% region" in page.inner_text("dialog")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    page.keyboard.press("Escape")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    classes.evaluate("table => table.scrollLeft = 300")
+    assert classes.locator("td").first.bounding_box()["x"] >= 0
+
+    page.set_viewport_size({"width": 680, "height": 900})  # an A4 page, within its margins
+    page.emulate_media(media="print")
+    is_whole = "e => e.scrollHeight <= e.clientHeight && e.scrollWidth <= e.clientWidth"
+    assert page.evaluate(f"[...document.querySelectorAll('.scroll')].every({is_whole})")
