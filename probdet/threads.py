@@ -22,6 +22,14 @@ def single_threaded_blas() -> Iterator[None]:
         yield
 
 
+def in_background(function: Callable[[], B]) -> Future[B]:
+    """Start `function` in a thread of its own, and return its future result."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function)
+    pool.shutdown(wait=False)
+    return future
+
+
 def map_ahead(
     function: Callable[[A], B], items: Iterable[A], workers: int = WORKERS
 ) -> Iterator[B]:

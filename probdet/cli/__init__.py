@@ -4,6 +4,9 @@ A module's docstring is its help, and it imports heavy libraries only inside `ru
 """
 
 import argparse
+import atexit
+import gc
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,6 +36,10 @@ COMMANDS = (
     "export",
 )
 
+# These share the cores among threads of their own, which OpenBLAS's idle threads would slow down.
+_NUMPY_COMMANDS = ("evaluate", "compare", "calibrate", "certify", "convert")
+_OBJECTS_PER_COLLECTION = 200_000
+
 _DETECTRON2 = "Detectron2, from conda-forge: `conda install -c conda-forge detectron2 torchvision`"
 _EXTRAS = {
     "huggingface_hub": "detectors",
@@ -53,12 +60,12 @@ _NEEDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Return the parser of all commands."""
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Return the parser of these commands."""
     parser = argparse.ArgumentParser("probdet", description=import_module("probdet").__doc__)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
+    for name in names:
         module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name,
@@ -78,10 +85,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         The exit status: 0, or 1 if some images were skipped, or 2 for bad input or a full disk.
     """
+    words = sys.argv[1:] if argv is None else argv
+    named = [word for word in words[:1] if word in COMMANDS]
+    if argv is None and named and named[0] in _NUMPY_COMMANDS:  # this process is the command's own
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # Imports and parsing make many objects and few cycles, and the exit need not look for any.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     arguments: dict[str, object] = {}
     try:
         with guarded_streams():
-            args = build_parser().parse_args(argv)
+            args = build_parser(named or COMMANDS).parse_args(words)
         arguments = vars(args)
         with guarded_streams(arguments):
             return args.run(args) or 0

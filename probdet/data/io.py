@@ -13,7 +13,6 @@ from probdet.data import formats
 from probdet.data.alignment import correct_predictions, measure_images
 from probdet.errors import InputError, check_choice
 from probdet.files import PathLike, atomic_path, check_outputs
-from probdet.progress import progress
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.box_formats import check_annotated_boxes, with_box_format
 from probdet.structures.boxes import to_xywh
@@ -146,6 +145,8 @@ def write_predictions(predictions: Predictions | Iterable[Predictions], path: Pa
 
 def _in_parts(predictions: Predictions) -> Iterator[Predictions]:
     """Yield slices of a bounded size. There is always one, which carries the metadata."""
+    from probdet.progress import progress  # reading a small file does without it
+
     wide_columns = (predictions.probs, *predictions.extras.values())
     wide_values = sum(column[:1].size for column in wide_columns if column is not None)
     step = max(_VALUES_PER_PART // (_NARROW_VALUES + wide_values), 1)

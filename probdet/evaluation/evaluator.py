@@ -133,18 +133,19 @@ def evaluate_aligned(
     scores = score_matches(kept, matches, rules.class_scores, rules.jitter)
     details = Details(detections, kept, matches, scores, missed)
 
-    ap, class_ap = coco.summary(), {"AP": coco.per_class()}
-    if detections.gt.rules.challenge_ap:
-        per_class = challenge_ap(detections)
-        class_ap["challenge_AP"] = per_class
-        ap = {"challenge_AP": mean(per_class[~np.isnan(per_class)]), **ap}
-
     names = optional_metrics.canonical_names(metrics)
     further, metric_notes = optional_metrics.compute(names, detections, kept)
     if "certificate" in predictions.metadata.applied and "accepted" in predictions.extras:
         further["certificate"] = sections.certificate_section(detections, predictions)
     if in_distribution is not None:
         further["shift"] = against_familiar(details, in_distribution.details)
+
+    calibration_errors = sections.calibration_errors(details)
+    ap, class_ap = coco.summary(), {"AP": coco.per_class()}  # last, since it runs meanwhile
+    if detections.gt.rules.challenge_ap:
+        per_class = challenge_ap(detections)
+        class_ap["challenge_AP"] = per_class
+        ap = {"challenge_AP": mean(per_class[~np.isnan(per_class)]), **ap}
 
     fields: dict[str, Any] = {
         "protocol": protocol,
@@ -155,7 +156,7 @@ def evaluate_aligned(
         "score_threshold_origin": origin,
         "further": further,
         **sections.describe_regions(predictions),
-        **sections.probabilistic_sections(details, class_ap),
+        **sections.probabilistic_sections(details, class_ap, calibration_errors),
         **sections.caveats(details, predictions),
     }
     fields["notes"] += sections.notes_on_ap(detections, limit) + metric_notes

@@ -19,12 +19,23 @@ from probdet.structures import AlignedDetections, Predictions
 from probdet.structures.fitted_images import calibration_images
 
 
-def probabilistic_sections(details: Details, class_ap: dict[str, np.ndarray]) -> dict[str, Any]:
+def calibration_errors(details: Details) -> dict[str, np.ndarray]:
+    """Return the calibration errors of class vectors and of boxes, (10,) for the IoU thresholds."""
+    kept, matches = details.kept, details.matches
+    errors = {"cls_mce": marginal_calibration_errors(kept, matches)}
+    errors["reg_ce"], errors["reg_max_ce"] = regression_calibration_errors(kept, matches)
+    return errors
+
+
+def probabilistic_sections(
+    details: Details, class_ap: dict[str, np.ndarray], errors: dict[str, np.ndarray]
+) -> dict[str, Any]:
     """Return the sections that judge class vectors and box distributions.
 
     Args:
         details: the kept detections, with their matches and scores.
         class_ap: (K,) for each kind of AP, which `per_class` shows beside the scores.
+        errors: from `calibration_errors`.
 
     Returns:
         The report's `counts`, `matched`, `partitions`, `calibration`, `per_class` and `per_tau`.
@@ -32,8 +43,6 @@ def probabilistic_sections(details: Details, class_ap: dict[str, np.ndarray]) ->
     _, kept, matches, scores, missed = details
     gt, classes = kept.gt, len(kept.gt.classes)
     cells = CellMeans(kept, matches, scores)
-    errors = {"cls_mce": marginal_calibration_errors(kept, matches)}
-    errors["reg_ce"], errors["reg_max_ce"] = regression_calibration_errors(kept, matches)
     counts = np.bincount(matches.partition[:, 0], minlength=IGNORED + 1)
     named_counts = dict(zip((*PARTITIONS, "ignored"), counts, strict=False))
     per_class = {

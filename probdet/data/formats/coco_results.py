@@ -3,19 +3,19 @@
 The first record also holds the metadata, under a key that other readers ignore.
 """
 
+import json
 import math
 import sys
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-import orjson
-import simdjson
 
 from probdet.data.formats.coco import listed_tables
-from probdet.data.formats.json_file import MAX_RECORD_BYTES, read_batches, read_json
+from probdet.data.formats.json_file import MAX_RECORD_BYTES, number_rows, read_batches, read_json
 from probdet.data.formats.records import (
     ID_COLUMNS,
     METADATA_KEY,
@@ -60,17 +60,15 @@ def read_predictions(path: Path) -> Predictions:
     """Read and check a result list, a few megabytes at a time, or an object that wraps one."""
     if path.is_file() and first_text(path).startswith("{"):
         return _read_wrapped(path)
-    return _from_batches(read_batches(path), path)
+    return _from_batches(read_batches(path, lambda record: _Fields(record, path).record_type()), path)
 
 
 def _from_batches(batches: Iterable[list[Any]], path: Path) -> Predictions:
     parts, first = [], 0
     for items in batches:
         if first == 0:
-            spelling = _spelling(_plain(items[0]))
-            metadata, layout = _describe(_respelled(items[:1], spelling, plain=True)[0], path)
-        columns = _columns(_respelled(items, spelling), layout, path, first)
-        parts.append(from_records(columns, metadata, str(path), first))
+            metadata, fields = _metadata(items[0], path), _Fields(items[0], path)
+        parts.append(from_records(fields.columns(items, first), metadata, str(path), first))
         first += len(items)
     if not parts:
         return empty_predictions(Metadata(), str(path))
@@ -93,17 +91,6 @@ def _spelling(record: Any) -> dict[str, str]:
         if field not in record and used:
             spelling[field] = used[0]
     return spelling
-
-
-def _respelled(items: list[Any], spelling: dict[str, str], plain: bool = False) -> list[Any]:
-    """Return the records with COCO's names for their fields; with `plain`, always as dicts."""
-    if not spelling and not plain:
-        return items
-    records = [_plain(item) for item in items]
-    for record in records:
-        if isinstance(record, dict):
-            record |= {field: record.get(key) for field, key in spelling.items()}
-    return records
 
 
 def _wrapped_records(contents: dict[str, Any]) -> list[Any] | None:
@@ -155,14 +142,16 @@ def _read_wrapped(path: Path) -> Predictions:
     )
 
 
-def _plain(item: Any) -> Any:
-    return item.as_dict() if isinstance(item, simdjson.Object) else item
-
-
-def _describe(record: Any, path: Path) -> tuple[Metadata, Layout]:
-    """Return the metadata and the columns of a file, which its first record decides."""
-    if not isinstance(record, dict):
+def _metadata(first_record: Any, path: Path) -> Metadata:
+    if not isinstance(first_record, dict):
         raise InputError(f"{path}, record 0: expected an object with {', '.join(REQUIRED)}.")
+    if METADATA_KEY not in first_record:
+        return Metadata()
+    return Metadata.from_dict(first_record[METADATA_KEY], str(path))
+
+
+def _layout(record: dict[str, Any], path: Path) -> Layout:
+    """Return the columns of a file, other than the ids, which its first record decides."""
     layout: Layout = {"bbox": ((4,), "float64"), "score": ((), "float64")}
     if isinstance(record.get("cls_prob"), list) and record["cls_prob"]:
         layout["cls_prob"] = ((len(record["cls_prob"]),), "float32")
@@ -171,52 +160,78 @@ def _describe(record: Any, path: Path) -> tuple[Metadata, Layout]:
     if METADATA_KEY not in record:
         if isinstance(record.get(FILE_NAME), str):
             layout[FILE_NAME] = ((), "object")
-        return Metadata(), layout
-    metadata = Metadata.from_dict(record[METADATA_KEY], str(path))
+        return layout
     try:
-        return metadata, layout | msgspec.convert(record[METADATA_KEY].get("extras", {}), Layout)
+        return layout | msgspec.convert(record[METADATA_KEY].get("extras", {}), Layout)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} has damaged metadata ({error}); write it again.") from None
 
 
-def _columns(items: list[Any], layout: Layout, path: Path, first: int) -> Records:
-    try:
-        return _convert(items, layout, path)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        for row, item in enumerate(items, first):
-            if problem := _problem(_plain(item), layout):
-                raise InputError(f"{path}, record {row}: {problem}") from None
-        raise InputError(str(error)) from None
+class _Fields:
+    """The fields that a file's first record has, and how they become columns."""
 
+    def __init__(self, first_record: dict[str, Any], path: Path) -> None:
+        self._path, self._spelling = path, _spelling(first_record)
+        self._layout = _layout(self._respelled(first_record), path)
+        names = (*ID_COLUMNS, *_OPTIONAL, *self._layout)
+        self._key = {name: self._spelling.get(name, name) for name in names}
+        # A key need not be a valid name in Python, and may stand for two fields.
+        self._attribute = {key: f"field_{index}" for index, key in enumerate(self._key.values())}
 
-def _convert(items: list[Any], layout: Layout, path: Path) -> Records:
-    columns = {
-        key: mixed_id_array([item[key] for item in items], f"{path}: {key}s") for key in ID_COLUMNS
-    }
-    for key, (shape, dtype) in layout.items():
-        if key == FILE_NAME:  # interned, since each image's detections repeat its name
-            columns[key] = np.array([sys.intern(item[key]) for item in items], object)
-            continue
-        if not shape:
-            columns[key] = np.array([item[key] for item in items], dtype)
-            continue
-        buffers = [_doubles(item[key]) for item in items]
-        if {buffer.nbytes for buffer in buffers} != {8 * math.prod(shape)}:
-            raise ValueError(f"{path}: {key} has the wrong length.")
-        columns[key] = np.frombuffer(b"".join(buffers)).reshape(-1, *shape).astype(dtype)
-    for key in _OPTIONAL:
-        if key not in layout and any(item.get(key) for item in items):
-            raise ValueError(f"{path}: only some records have {key}.")
-    return columns
+    def record_type(self) -> type:
+        """Return a struct of these fields, in which arrays stay text for `number_rows`."""
+        arrays = {self._key[name] for name, (shape, _) in self._layout.items() if shape}
+        unused = set(_OPTIONAL) - set(self._layout)
+        fields: list[Any] = []
+        for key, attribute in self._attribute.items():
+            field = msgspec.field(name=key, default=None if key in unused else msgspec.NODEFAULT)
+            fields.append((attribute, msgspec.Raw if key in arrays else Any, field))
+        return msgspec.defstruct("Record", fields, kw_only=True, gc=False)
 
-
-def _doubles(value: Any) -> memoryview:
-    if type(value) is simdjson.Array:
+    def columns(self, records: list[Any], first: int) -> Records:
+        """Return the columns of some records, or name the first bad one, counting from `first`."""
         try:
-            return memoryview(value.as_buffer(of_type="d"))  # no Python object for each number
-        except TypeError:
-            value = value.as_list()
-    return np.array(value, np.float64).data
+            return self._convert(records)
+        except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            for row, record in enumerate(records, first):
+                if problem := _problem(self._respelled(record), self._layout):
+                    raise InputError(f"{self._path}, record {row}: {problem}") from None
+            raise InputError(str(error)) from None
+
+    def _convert(self, records: list[Any]) -> Records:
+        columns = {
+            name: mixed_id_array(self._values(records, name), f"{self._path}: {name}s")
+            for name in ID_COLUMNS
+        }
+        for name, (shape, dtype) in self._layout.items():
+            values = self._values(records, name)
+            if name == FILE_NAME:  # interned, since each image's detections repeat its name
+                columns[name] = np.array(list(map(sys.intern, values)), object)
+            elif shape:
+                rows = number_rows(values, math.prod(shape))
+                columns[name] = rows.astype(dtype).reshape(-1, *shape)
+            else:
+                columns[name] = np.array(values, dtype).reshape(len(values))
+        for name in _OPTIONAL:
+            if name not in self._layout and any(self._values(records, name)):
+                raise ValueError(f"{self._path}: only some records have {name}.")
+        return columns
+
+    def _values(self, records: list[Any], name: str) -> list[Any]:
+        key = self._key[name]
+        if isinstance(records[0], msgspec.Struct):
+            return list(map(attrgetter(self._attribute[key]), records))
+        if name not in _OPTIONAL and not all(key in record for record in records):
+            raise ValueError(f"{self._path}: only some records have {name}.")
+        return [record.get(key) for record in records]
+
+    def _respelled(self, record: Any) -> Any:
+        """Return a record in built-in types, with COCO's names for its fields."""
+        if isinstance(record, msgspec.Struct):
+            record = json.loads(msgspec.json.encode(record))
+        if not isinstance(record, dict):
+            return record
+        return record | {name: record.get(key) for name, key in self._spelling.items()}
 
 
 def _problem(record: Any, layout: Layout) -> str:
@@ -234,7 +249,7 @@ def _problem(record: Any, layout: Layout) -> str:
             continue
         try:
             size = np.array(record[key], np.float64).size
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             size = -1
         if size != math.prod(shape):
             actual = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"
@@ -253,6 +268,8 @@ def write_predictions(parts: Iterable[Predictions], path: Path) -> None:
 
 def _encode(numbered: tuple[int, Predictions]) -> bytes:
     """Return one part's records, each on a line of its own."""
+    import orjson  # reading does without it
+
     number, part = numbered
     columns = to_records(part)
     rows = zip(*map(_json_values, columns.values()), strict=True)

@@ -9,16 +9,17 @@ those refuse: it accepts the NaN that Python programs write, and says where a fi
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import simdjson
 
 from probdet.errors import InputError
 from probdet.files import text_encoding
-from probdet.progress import progress
 
 T = TypeVar("T")
 
@@ -27,6 +28,9 @@ TOO_MANY_DIGITS = "a whole number has more than the limit of 4,300 digits. Write
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 256 << 20
 
+_FIRST_BYTES = 4096  # enough for the first item, which is parsed slowly
+_QUICK_BYTES = 64 << 20  # a shorter file is read before a progress bar would appear
+_END_OF_ROW = -1.2345e300  # stands after each row's numbers, to show that all rows are as long
 _SEPARATOR = re.compile(r"\s*,?\s*")
 _UNFINISHED = "a record does not end"
 
@@ -69,29 +73,36 @@ def _parse(raw: bytes, path: Path) -> Any:
         raise InputError(f"{path}: {TOO_MANY_DIGITS}.") from None
 
 
-def read_batches(path: Path) -> Iterator[list[Any]]:
-    """Yield a JSON list's items in batches. Each batch is emptied when the next is asked for."""
-    parser, count, problem = simdjson.Parser(), 0, ""
-    size = path.stat().st_size
-    with path.open("rb") as raw, progress(None, "Reading", total=size, unit_scale=True) as bar:
+def read_batches(path: Path, item_type: Callable[[Any], Any]) -> Iterator[list[Any]]:
+    """Read a JSON list, a few megabytes at a time.
+
+    Args:
+        path: the file.
+        item_type: given the first item, returns the `msgspec.Struct` to try on the others.
+
+    Yields:
+        Batches of items. The first batch, and any that does not fit the type, is in built-in types.
+    """
+    decoder, count, problem = None, 0, ""
+    with path.open("rb") as raw, _reading_progress(path) as advance:
         encoding = text_encoding(path)
         file = raw if encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", encoding)
         rest = _after_bracket(file.read(64), path)
         while True:
-            block = file.read(max(BLOCK_BYTES, min(len(rest), MAX_RECORD_BYTES + 1 - len(rest))))
-            bar.update(len(block))
-            try:
-                items, rest = _parse_quickly(parser, rest, block)
-            except (ValueError, RuntimeError):
+            least = BLOCK_BYTES if decoder else min(_FIRST_BYTES, BLOCK_BYTES)
+            block = file.read(max(least, min(len(rest), MAX_RECORD_BYTES + 1 - len(rest))))
+            advance(len(block))
+            if decoder and (parsed := _parse_quickly(decoder, rest, block)):
+                items, rest = parsed
+            else:
                 items, rest, problem = _parse_singly(rest + block)
             count += len(items)
             if problem in (TOO_DEEP, TOO_MANY_DIGITS):
                 raise InputError(f"{path}, record {count}: {problem}.")
-            stuck = not items
             if items:
                 yield items
-                items.clear()  # the parser can be used again only once its objects are gone
-            if stuck and (not block or len(rest) > MAX_RECORD_BYTES):
+                decoder = decoder or msgspec.json.Decoder(list[item_type(items[0])])  # type: ignore[misc]
+            elif not block or len(rest) > MAX_RECORD_BYTES:
                 break
     if rest.strip().removeprefix(b",").lstrip() != b"]":
         if len(rest) > MAX_RECORD_BYTES and problem == _UNFINISHED:
@@ -102,6 +113,18 @@ def read_batches(path: Path) -> Iterator[list[Any]]:
         cut_off = not block and not re.search(rb"\}\s*\]\s*\Z", rest[-4096:])
         cause = "the file is truncated" if cut_off else f"invalid JSON ({problem})"
         raise InputError(f"{path}, record {count}: {cause}. Write or copy it again.")
+
+
+@contextmanager
+def _reading_progress(path: Path) -> Iterator[Callable[[int], Any]]:
+    """Yield a function to call with the number of bytes that were just read."""
+    if (size := path.stat().st_size) < _QUICK_BYTES:
+        yield lambda count: None
+        return
+    from probdet.progress import progress  # importing it takes as long as reading a small file
+
+    with progress(None, "Reading", total=size, unit_scale=True) as bar:
+        yield bar.update
 
 
 def _after_bracket(start: bytes, path: Path) -> bytes:
@@ -116,12 +139,17 @@ def _after_bracket(start: bytes, path: Path) -> bytes:
     )
 
 
-def _parse_quickly(parser: simdjson.Parser, rest: bytes, block: bytes) -> tuple[list[Any], bytes]:
-    """Parse up to the last brace, and return the rest too. It raises unless that ends an item."""
-    end = block.rindex(b"}") + 1
+def _parse_quickly(
+    decoder: msgspec.json.Decoder, rest: bytes, block: bytes
+) -> tuple[list[Any], bytes] | None:
+    """Return the items up to the last brace and the rest, or None if they are not all as typed."""
+    if not (end := block.rfind(b"}") + 1):
+        return None
     text = b"".join([b"[", rest.lstrip().removeprefix(b","), memoryview(block)[:end], b"]"])
-    items: Any = parser.parse(text)
-    return list(items), block[end:]
+    try:
+        return decoder.decode(text), block[end:]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 def _parse_singly(raw: bytes) -> tuple[list[Any], bytes, str]:
@@ -145,6 +173,29 @@ def _ends_inside_first_item(raw: bytes) -> bool:
     except (msgspec.DecodeError, RecursionError) as error:
         return "truncated" in str(error)
     return False
+
+
+def number_rows(values: list[Any], size: int) -> np.ndarray:
+    """Return (N, size) floats from N JSON arrays, which may be nested and may be `msgspec.Raw`.
+
+    Raises:
+        ValueError, TypeError: unless each array holds `size` numbers.
+    """
+    if isinstance(values[0], msgspec.Raw):
+        with suppress(TypeError, ValueError, RuntimeError):  # such as for numbers in strings
+            return _parse_number_rows(values, size)
+        values = [json.loads(bytes(value)) for value in values]
+    return np.array([np.array(value, np.float64).reshape(size) for value in values])
+
+
+def _parse_number_rows(texts: list[Any], size: int) -> np.ndarray:
+    """Parse all the arrays at once, with no Python object for a row or a number."""
+    separator = f",{_END_OF_ROW},".encode()
+    parsed: Any = simdjson.Parser().parse(b"[%b%b]" % (separator.join(texts), separator[:-1]))
+    rows = np.frombuffer(parsed.as_buffer(of_type="d")).reshape(len(texts), size + 1)
+    if (rows[:, -1] != _END_OF_ROW).any():
+        raise ValueError("The rows differ in length.")
+    return rows[:, :-1]
 
 
 def _problem(error: ValueError | RecursionError) -> str:

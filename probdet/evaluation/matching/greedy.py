@@ -7,16 +7,17 @@ import numpy as np
 
 from probdet.evaluation.matching.partitions import best_of_class
 from probdet.evaluation.metrics.coco_ap import (
+    coco_matches,
     counts_for_ap,
     detection_limit,
     objects_to_find,
-    run_coco,
 )
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import share_inside
 from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
 
 _ROUNDING = 1e-6
+_TRIED_PER_OBJECT = 3  # detections among which the best threshold is looked for first
 
 
 class GreedyMatches(NamedTuple):
@@ -57,9 +58,7 @@ def match_greedily_at(
     beyond_limit = np.bincount(detections.image)[detections.image] > limit
     contested = verified & ((inside >= min(taus) - _ROUNDING) | beyond_limit)
     contestants = np.flatnonzero(contested)
-    coco = run_coco(detections, contestants, limit, taus)
-    for tau in taus:
-        table = coco.per_instance(tau)[0]
+    for table in coco_matches(detections, contestants, limit, taus):
         rows, hit = contestants[table["dt_id"] - 1], ~table["ignore"] & (table["gt_id"] >= 0)
         verdicts = GreedyMatches(
             verified & ~contested, np.zeros(len(detections), bool), np.zeros(len(detections))
@@ -89,11 +88,35 @@ def best_f1_threshold(detections: AlignedDetections) -> float | None:
 
     Classes are pooled, and matched at an IoU of 0.5. None means that no detection is correct.
     """
+    objects = len(objects_to_find(detections.gt))
+    # Weaker detections change no verdict of stronger ones, and most are far too weak to matter.
+    tried = _TRIED_PER_OBJECT * objects
+    if 0 < 2 * tried < len(detections):
+        least = np.partition(detections.score, -tried)[-tried]
+        best = _best_f1(detections.replace(probs=None)[detections.score >= least], objects)
+        if best.f1 >= best.limit_with_more:
+            return best.threshold
+    return _best_f1(detections, objects).threshold
+
+
+class _BestF1(NamedTuple):
+    """The best F1 among some detections, and the most that adding weaker ones could make it."""
+
+    threshold: float | None
+    f1: float
+    limit_with_more: float
+
+
+def _best_f1(detections: AlignedDetections, objects: int) -> _BestF1:
     not_ignored, correct, _ = match_greedily(detections, detections.score)
     if not correct.any():
-        return None
+        return _BestF1(None, 0, 1)
     ranked = np.flatnonzero(not_ignored)[np.argsort(-detections.score[not_ignored])]
-    score, objects = detections.score[ranked], len(objects_to_find(detections.gt))
+    score = detections.score[ranked]
     f1 = 2 * np.cumsum(correct[ranked]) / (np.arange(1, len(ranked) + 1) + objects)
     last_of_its_score = np.append(score[1:] != score[:-1], True)
-    return float(score[last_of_its_score][f1[last_of_its_score].argmax()])
+    score, f1 = score[last_of_its_score], f1[last_of_its_score]
+    # At best, weaker detections find all the other objects and add no false positive.
+    false_positives = len(ranked) - correct.sum()
+    limit_with_more = 2 * objects / (2 * objects + false_positives)
+    return _BestF1(float(score[f1.argmax()]), f1.max(), limit_with_more)

@@ -6,7 +6,7 @@ they are left out too, with those beyond its cap, which gives the figures of its
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from ultrafast_pycocotools import COCO, COCOeval
@@ -14,6 +14,7 @@ from ultrafast_pycocotools import COCO, COCOeval
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import area, to_xywh
 from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
+from probdet.threads import in_background
 
 COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
 LIMIT = 100  # detections of one class in one image
@@ -50,12 +51,21 @@ def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
 
 
 class CocoEvaluation:
-    """COCO's figures, from the `limit` best detections of each class in each image."""
+    """COCO's figures, from the `limit` best detections of each class in each image.
+
+    They are computed in the background, and the first method that is called waits for them.
+    """
 
     def __init__(self, detections: AlignedDetections, limit: int) -> None:
         self.gt = detections.gt
         counted = counts_for_ap(detections)
-        self._coco = run_coco(detections, slice(None) if counted.all() else counted, limit)
+        coco = _prepare(detections, slice(None) if counted.all() else counted)
+        coco.params.maxDets = [1, 10, limit]
+        self._running = in_background(lambda: _run(coco))
+
+    @property
+    def _coco(self) -> COCOeval:
+        return self._running.result()
 
     def summary(self) -> dict[str, float | None]:
         """Return COCO's twelve numbers. None means no objects of a size, or unknown sizes.
@@ -94,35 +104,42 @@ class CocoEvaluation:
         return scores[f1.argmax(0), np.arange(scores.shape[1])]
 
 
-def run_coco(
-    detections: AlignedDetections,
-    rows: np.ndarray | slice,
-    limit: int,
-    taus: Sequence[float] | None = None,
-) -> COCOeval:
-    """Run COCO's evaluation, and return it with its results accumulated.
+def coco_matches(
+    detections: AlignedDetections, rows: np.ndarray, limit: int, taus: Sequence[float]
+) -> Iterator[dict[str, np.ndarray]]:
+    """Run COCO's matching, for objects of any size.
 
     Args:
-        rows: the detections to evaluate.
+        rows: the detections to match.
         limit: how many detections of a class count in an image.
-        taus: if given, evaluate only at these IoU thresholds, and not by size.
+        taus: the IoU thresholds.
+
+    Yields:
+        For each threshold, columns for the detections that count: `dt_id`, which numbers `rows`
+        from 1; `gt_id`, which is -1 for no object; `iou`; and `ignore`.
     """
+    coco = _prepare(detections, rows)
+    params = coco.params
+    params.iouThrs, params.maxDets = np.array(taus), [limit]
+    params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
+    coco.evaluate()
+    for tau in taus:
+        yield coco.per_instance(tau)[0]
+
+
+def _prepare(detections: AlignedDetections, rows: np.ndarray | slice) -> COCOeval:
+    """Return COCO's evaluator for these rows, not yet run."""
     rank = image_rank(detections.gt)
-    boxes, columns = (
-        to_xywh(detections.mean[rows]),
-        (detections.score[rows], detections.label[rows]),
-    )
-    table = np.column_stack([rank[detections.image[rows]], boxes, *columns])
+    boxes, image = to_xywh(detections.mean[rows]), rank[detections.image[rows]]
+    table = np.column_stack([image, boxes, detections.score[rows], detections.label[rows]])
     objects = with_unboxed_regions(with_ancestors(detections.gt))
     truth = COCO(_annotations(objects, rank), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
-    coco = COCOeval(truth, results, "bbox", print_function=lambda line: None)
-    coco.params.maxDets = [1, 10, limit]
-    if taus is not None:
-        params = coco.params
-        params.iouThrs, params.maxDets = np.array(taus), [limit]
-        params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
+    return COCOeval(truth, results, "bbox", print_function=lambda line: None)
+
+
+def _run(coco: COCOeval) -> COCOeval:
     coco.evaluate()
     coco.accumulate()
     return coco
