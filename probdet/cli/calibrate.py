@@ -47,16 +47,19 @@ def _fit(args: Namespace) -> None:
 
 def _apply(args: Namespace) -> None:
     """Apply a calibration or a certificate to predictions of the same model."""
-    from probdet.calibration import FittedTransform
+    from probdet.calibration import Calibration, Certificate, FittedTransform
     from probdet.data import write_predictions
     from probdet.data.io import prediction_format
 
     options.check_outputs(args, out=file_kinds.PREDICTIONS)
     prediction_format(args.out)
     transform = FittedTransform.load(args.file)
-    result = transform.apply(options.predictions_for(transform, args))
-    write_predictions(result, args.out)
-    print(f"Wrote {len(result)} detections to {args.out}.")
+    predictions = options.predictions_for(transform, args)
+    if isinstance(transform, Calibration | Certificate):
+        write_predictions(transform.apply_in_parts(predictions), args.out)
+    else:  # an embedding pools an object's views, which are in several images
+        write_predictions(transform.apply(predictions.loaded()), args.out)
+    print(f"Wrote {len(predictions)} detections to {args.out}.")
 
 
 def _risk(args: Namespace) -> None:

@@ -4,6 +4,7 @@ import re
 import shlex
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probdet import files
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from probdet.structures import GroundTruth, Predictions
 
 GT_HELP = "COCO .json, Open Images box .csv, or a VOC folder or split .txt"
-PREDICTIONS_HELP = "detections, as .parquet or as a COCO result list in .json"
+PREDICTIONS_HELP = "detections, as .parquet, a folder of those, or a COCO result list in .json"
 
 _INPUT_ARGUMENTS = (
     *("gt", "labels", "class_names", "hierarchy", "in_distribution"),
@@ -215,7 +216,7 @@ def predictions_for(fitted: "FittedTransform", args: Namespace) -> "Predictions"
     from probdet.data.io import read_unchecked
 
     return correct_predictions(
-        read_predictions(args.predictions),
+        read_predictions(args.predictions, defer_vectors=True),
         read_unchecked(args.gt) if args.gt else None,
         images=args.images,
         image_size=args.image_size,
@@ -240,7 +241,8 @@ def inputs(args: Namespace) -> list[str]:
     for name in _INPUT_ARGUMENTS:
         if value := getattr(args, name, None):
             paths += value if isinstance(value, list) else [value]
-    return paths
+    folders = filter(Path.is_dir, map(Path, paths))  # of predictions in parts
+    return [*paths, *(str(part) for folder in folders for part in folder.glob("*.parquet"))]
 
 
 def record_flags(parser: ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """What calibrations, certificates and embeddings share: versioned JSON, tied to one model."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -8,11 +9,12 @@ from typing import Any, Self
 import msgspec
 
 from probdet.data.formats.json_file import read_json
-from probdet.data.io import existing_path
+from probdet.data.io import existing_path, in_parts
 from probdet.errors import InputError, check_version
 from probdet.files import PathLike, write_text
 from probdet.structures import Metadata, Predictions
 from probdet.structures.corrections import require_corrections
+from probdet.threads import map_ahead, single_threaded_blas
 
 # The classes are imported only when a file asks for them, since they belong to higher layers.
 # What `FittedTransform.load` reads, by a file's `format`:
@@ -51,6 +53,19 @@ class FittedTransform(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag_
     def apply(self, predictions: Predictions) -> Predictions:
         """Return the transformed predictions, which must be of the model that was fitted."""
         raise NotImplementedError
+
+    def apply_in_parts(self, predictions: Predictions) -> Iterator[Predictions]:
+        """Yield the rows of `apply` a few whole images at a time, for `write_predictions`.
+
+        Later parts are computed while the earlier ones are written, and none is kept. This suits
+        calibrations and certificates, in which no image's result depends on another image.
+        """
+        try:
+            with single_threaded_blas():
+                yield from map_ahead(self.apply, in_parts(predictions, whole_images=True))
+        except InputError:
+            self.apply(predictions)  # refuses too, and counts records from the start of the file
+            raise
 
     def check_model(self, metadata: Metadata) -> None:
         """Raise `InputError` unless `metadata` names the model that this was fitted to."""

@@ -1,7 +1,9 @@
 """Reading, writing and converting annotations and predictions, in any registered format."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,12 +13,14 @@ import numpy as np
 from probdet import file_kinds
 from probdet.data import formats
 from probdet.data.alignment import correct_predictions, measure_images
+from probdet.data.formats.parts import part_files
 from probdet.errors import InputError, check_choice
 from probdet.files import PathLike, atomic_path, check_outputs
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.box_formats import check_annotated_boxes, with_box_format
 from probdet.structures.boxes import to_xywh
 from probdet.structures.class_alignment import model_classes, with_classes
+from probdet.structures.columns import dense_codes
 from probdet.structures.image_alignment import lists_images_of
 
 GROUND_TRUTH_OPTIONS = ("gt_box_format", "crowds", "scored_gt")
@@ -106,9 +110,11 @@ def read_predictions(source: PathLike | Predictions, **options: Any) -> Predicti
     """Read and check detections.
 
     Args:
-        source: a COCO result list (.json) or a Parquet file. Predictions that are already in
-            memory are returned as they are.
-        options: options of the format; other formats ignore them.
+        source: a COCO result list (.json), a Parquet file or a folder of them. Predictions that are
+            already in memory are returned as they are.
+        options: options of the format; other formats ignore them. With `defer_vectors=True`,
+            Parquet leaves class vectors of over 256 MB in the file, until `loaded()` is called on
+            the rows that need them.
 
     Returns:
         One row for each of the N detections, with (N, 4) corners in pixels.
@@ -138,20 +144,37 @@ def write_predictions(predictions: Predictions | Iterable[Predictions], path: Pa
         >>> write_predictions(predictions, "results.parquet")  # doctest: +SKIP
     """
     writer = prediction_format(path)
-    parts = _in_parts(predictions) if isinstance(predictions, Predictions) else predictions
+    parts = in_parts(predictions) if isinstance(predictions, Predictions) else predictions
     with atomic_path(path, file_kinds.PREDICTIONS) as temporary:
         writer.write_predictions(parts, temporary)
 
 
-def _in_parts(predictions: Predictions) -> Iterator[Predictions]:
-    """Yield slices of a bounded size. There is always one, which carries the metadata."""
+def in_parts(predictions: Predictions, whole_images: bool = False) -> Iterator[Predictions]:
+    """Yield loaded slices of a few megabytes. There is always one, which carries the metadata.
+
+    Args:
+        whole_images: whether a slice goes on until it holds all the rows of each of its images.
+    """
     from probdet.progress import progress  # reading a small file does without it
 
     wide_columns = (predictions.probs, *predictions.extras.values())
-    wide_values = sum(column[:1].size for column in wide_columns if column is not None)
+    wide_values = sum(math.prod(column.shape[1:]) for column in wide_columns if column is not None)
     step = max(_VALUES_PER_PART // (_NARROW_VALUES + wide_values), 1)
-    for start in progress(range(0, max(len(predictions), 1), step), "Writing", unit="block"):
-        yield predictions[start : start + step]
+    ends = np.arange(step, len(predictions), step)
+    if whole_images and len(ends):
+        between = _ends_of_images(predictions.image_id)
+        ends = np.unique(between[between.searchsorted(ends)])
+    bounds = [0, *ends[ends < len(predictions)], len(predictions)]
+    for start, end in progress(list(pairwise(bounds)), "Writing", unit="block"):
+        yield predictions[start:end].loaded()
+
+
+def _ends_of_images(image_id: np.ndarray) -> np.ndarray:
+    """Return each n at which no image has rows both among the first n and after them."""
+    image, rows = dense_codes(image_id), np.arange(len(image_id))
+    last_row = np.zeros(image.max() + 1, int)
+    np.maximum.at(last_row, image, rows)
+    return np.flatnonzero(np.maximum.accumulate(last_row[image]) == rows) + 1
 
 
 def convert(
@@ -171,7 +194,8 @@ def convert(
         corrections: for predictions, `box_format` and the others of `correct_predictions`.
 
     Returns:
-        The predictions or annotations as they were written.
+        The predictions or annotations as they were written. Class vectors of over 256 MB from
+        Parquet are not held; `loaded()` reads them.
 
     Example:
         >>> convert("results.json", "results.parquet", gt="val.json")  # doctest: +SKIP
@@ -186,9 +210,10 @@ def convert(
             raise InputError(f"`{given[0]}` is for converting detections, not ground truth.")
         return _convert_ground_truth(read_ground_truth(source, masks=True), out, images, inputs)
     prediction_format(out)
+    inputs += [part for given in inputs for part in part_files(Path(given))]
     check_outputs([(out, file_kinds.PREDICTIONS)], inputs)
     truth = None if gt is None else read_ground_truth(gt)
-    predictions = read_predictions(source)
+    predictions = read_predictions(source, defer_vectors=True)
     # Annotations of other images can still name the classes, but say nothing of the boxes.
     same_images = truth is not None and lists_images_of(truth.images, predictions)
     predictions = correct_predictions(

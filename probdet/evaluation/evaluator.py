@@ -70,7 +70,7 @@ def evaluate(
     gt = read_ground_truth(
         gt, masks, gt_box_format=gt_box_format, crowds=crowds, scored_gt=scored_gt
     )
-    predictions = read_predictions(predictions)
+    predictions = read_predictions(predictions, defer_vectors=True)
     check_has_images(gt)
     detections = align(
         gt,
@@ -128,6 +128,7 @@ def evaluate_aligned(
     kept = detections
     if score_threshold is not None:
         kept = detections[rules.confidence(detections) >= score_threshold]
+    kept = kept.loaded()
 
     matches, missed = rules.match(kept)
     scores = score_matches(kept, matches, rules.class_scores, rules.jitter)

@@ -25,6 +25,8 @@ from probdet.evaluation.metrics.scores import ClassScores, Scores, proper_class_
 from probdet.structures import AlignedDetections
 from probdet.structures.overlaps import first_of_each, overlapping
 
+_ROWS_PER_BLOCK = 4096  # of class vectors, which may have to be read from their file
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -85,11 +87,11 @@ def _match_2021(detections: AlignedDetections) -> tuple[Matches, np.ndarray]:
 
 def _confidence_2021(detections: AlignedDetections) -> np.ndarray:
     """Return what the threshold applies to: each detection's largest foreground probability."""
-    return (
-        detections.score
-        if detections.probs is None
-        else detections.probs[:, : len(detections.gt.classes)].max(1)
-    )
+    if detections.probs is None:
+        return detections.score
+    classes, starts = len(detections.gt.classes), range(0, len(detections), _ROWS_PER_BLOCK)
+    blocks = (np.asarray(detections.probs[start : start + _ROWS_PER_BLOCK]) for start in starts)
+    return np.concatenate([np.zeros(0, np.float32), *(b[:, :classes].max(1) for b in blocks)])
 
 
 def _class_scores_2021(probs: np.ndarray, label: np.ndarray, softmax: bool) -> Scores:

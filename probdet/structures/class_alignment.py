@@ -1,13 +1,14 @@
 """Joining a model's classes to those of the ground truth."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from probdet.errors import InputError, first_few
 from probdet.structures.coco_classes import COCO_CLASSES, in_coco_classes, plain_name
-from probdet.structures.columns import as_whole_numbers, id_array, positions
+from probdet.structures.columns import as_whole_numbers, id_array, map_rows, positions, row_sums
 from probdet.structures.ground_truth import Classes, GroundTruth
 from probdet.structures.predictions import Activation, Predictions
 from probdet.structures.validation import refuse_rows, unknown_ids
@@ -61,7 +62,10 @@ def align_classes(
         names = first_few(classes.names[i] for i in np.unique(label[target[label] < 0]))
         notes.append(f"Left out {dropped} detections of classes that are not annotated: {names}.")
     if probs is not None:
-        probs = _reorder(probs, target, gt.classes, softmax=activation == "softmax")
+        softmax = activation == "softmax"
+        probs = map_rows(
+            partial(_reorder, target=target, classes=gt.classes, softmax=softmax), probs
+        )
     return ClassAlignment(gt, target[label], probs, activation, tuple(notes))
 
 
@@ -147,9 +151,8 @@ def _check_class_vectors(predictions: Predictions, classes: Classes) -> None:
             f"sigmoid values, or {count + 1} softmax values with background last."
         )
     if activation_of(predictions, classes) == "softmax":
-        total = np.einsum("nk->n", probs)
         problem = f"cls_prob has {count + 1} values, as a softmax does, but they do not sum to 1."
-        refuse_rows(abs(total - 1) > 0.05, where, problem)
+        refuse_rows(abs(row_sums(probs) - 1) > 0.05, where, problem)
 
 
 def _labels_by_name(gt: GroundTruth, source: str) -> dict[str, int]:
@@ -206,4 +209,4 @@ def _reorder(probs: np.ndarray, target: np.ndarray, classes: Classes, softmax: b
     for column, label in enumerate([*target, -1] if softmax else target):
         if softmax or label >= 0:
             combine(result[label], probs[:, column], out=result[label])
-    return result.T.clip(max=1)
+    return result.clip(max=1, out=result).T

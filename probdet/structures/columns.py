@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,53 @@ import numpy as np
 from probdet.errors import InputError
 
 Id = int | str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DeferredColumn:
+    """An (N, K) column that is too large to hold, and stays in its file until `np.asarray`.
+
+    Selecting rows reads nothing.
+
+    Attributes:
+        read: returns the values of the given rows of the file.
+        rows: (N,) the rows of the file that this column has.
+        width: K.
+        totals: each row's sum in the file, for the checks that need all rows.
+    """
+
+    read: Callable[[np.ndarray], np.ndarray]
+    rows: np.ndarray
+    width: int
+    totals: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.width
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return dataclasses.replace(self, rows=self.rows[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(self.rows), dtype)
+
+
+def map_rows(change: Callable[[np.ndarray], np.ndarray], column: Any) -> Any:
+    """Return `change(column)`, which for a `DeferredColumn` is done as its rows are read."""
+    if not isinstance(column, DeferredColumn):
+        return change(column)
+    width = change(np.asarray(column[:0])).shape[1]
+    return dataclasses.replace(column, read=lambda rows: change(column.read(rows)), width=width)
+
+
+def row_sums(column: np.ndarray | DeferredColumn) -> np.ndarray:
+    """Return the (N,) sums of the rows of an (N, K) column as it was read."""
+    if isinstance(column, DeferredColumn):
+        return column.totals[column.rows]
+    return np.einsum("nk->n", column)
 
 
 class Columns:
@@ -21,7 +69,7 @@ class Columns:
         return {
             name: value
             for name, value in vars(self).items()
-            if isinstance(value, np.ndarray | dict)
+            if isinstance(value, np.ndarray | DeferredColumn | dict)
         }
 
     def __len__(self) -> int:
@@ -31,6 +79,10 @@ class Columns:
         if isinstance(rows, int | np.integer):
             rows = [rows]
         return self.replace(**_map(self._columns(), lambda column: column[rows]))
+
+    def loaded(self) -> Self:
+        """Return the table with any `DeferredColumn` read into memory."""
+        return self.replace(**_map(self._columns(), np.asarray))
 
     def allocate(self, rows: int) -> Self:
         """Return a table with these columns and `rows` rows, for `assign` to fill."""
@@ -133,7 +185,7 @@ def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
             values, keys = numbers, key_numbers
     if values.dtype == object or keys.dtype == object:
         lookup = {key: index for index, key in enumerate(keys.tolist())}
-        return np.array([lookup.get(value, -1) for value in values.tolist()], dtype=np.int64)
+        return np.fromiter(map(lookup.get, values.tolist(), repeat(-1)), np.int64, len(values))
     order = np.argsort(keys)
     nearest = order[np.searchsorted(keys[order], values).clip(max=len(keys) - 1)]
     return np.where(keys[nearest] == values, nearest, -1)

@@ -60,8 +60,9 @@ def test_nesting_that_is_too_deep(write, tmp_path):
 
 
 def test_a_number_that_is_too_long(write):
+    text = second_record("1" * 5000)
     with pytest.raises(InputError, match="limit of 4,300 digits"):
-        probdet.read_predictions(write("p.json", second_record("1" * 5000)))
+        probdet.read_predictions(write("p.json", text.replace("extra", "image_id")))
     with pytest.raises(InputError, match="limit of 4,300 digits"):
         probdet.read_ground_truth(write("gt.json", with_field(GT, f"[NaN, {'1' * 5000}]")))
 

@@ -235,6 +235,7 @@ def test_working_from_files_imports_no_deep_learning(tmp_path):
     gt, predictions = make_workload(300, classes=3, detections=12)
     coco.write(gt, tmp_path / "gt.json")
     probdet.write_predictions(predictions, tmp_path / "p.parquet")
+    (tmp_path / "a.jpg").touch()
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "detectron2", "fiftyone"]))
@@ -254,3 +255,11 @@ assert main("predict detr-r50 a.jpg".split()) == 2
     )
     assert result.returncode == 0, result.stderr
     assert "conda install" in result.stderr
+
+
+@pytest.mark.parametrize("correct_are_weakest", [False, True])
+def test_the_threshold_among_many_weak_detections(correct_are_weakest):
+    gt, predictions = make_workload(12, classes=2, objects=2, detections=40)
+    if correct_are_weakest:
+        predictions = predictions.replace(score=1 - predictions.score)
+    assert probdet.evaluate(gt, predictions).score_threshold == best_f1_threshold(gt, predictions)

@@ -91,3 +91,14 @@ def test_plain_results_give_null_and_the_reason():
     assert report.further["pdq"] == {"pdq": None}
     assert 0 < report.further["olrp"]["olrp"] < 1
     assert "pdq is null: it needs cls_prob and bbox_covar." in report.notes
+
+
+def test_one_failing_metric_loses_no_other(monkeypatch):
+    def fail(everything, kept):
+        raise MemoryError
+
+    monkeypatch.setattr(pdq, "compute", fail)
+    report = probdet.evaluate(*make_workload(5, classes=3, detections=20), metrics=["all"])
+    assert report.further["pdq"] == {"pdq": None}
+    assert any("pdq is null" in note and "MemoryError" in note for note in report.notes)
+    assert None not in (report.further["pmb_nll"]["pmb_nll"], report.further["olrp"]["olrp"])

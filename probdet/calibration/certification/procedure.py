@@ -65,7 +65,7 @@ def certify(
         InputError: if the data cannot support the claim, with about how many images would.
     """
     _check_arguments(target_precision, confidence, coverage, max_accepted)
-    gt, predictions = read_ground_truth(gt), read_predictions(predictions)
+    gt, predictions = read_ground_truth(gt), read_predictions(predictions, defer_vectors=True)
     detections = align(gt, predictions, **alignment)
     predictions = detections.predictions  # with any corrections of boxes, classes and scores
     refuse_fitted(detections.gt.images, predictions, "certify")

@@ -66,7 +66,7 @@ FORMATS = [
     Format(".lvis", [GROUND_TRUTH], [".json"], options=_COCO.options),
     _COCO,
     Format(".coco_results", [PREDICTIONS], [".json"]),
-    Format(".parquet", [PREDICTIONS], [".parquet"]),
+    Format(".parquet", [PREDICTIONS], [".parquet", FOLDER], options=("defer_vectors",)),
 ]
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -132,8 +133,9 @@ def _segmentations(annotations: list[Any], path: Path) -> np.ndarray:
 
 def _refuse_scores(annotations: list[_Annotation], path: Path) -> None:
     """Refuse a model's output. Labelling tools that write a score give 0, 1 or 100 to all."""
-    scores = (each.confidence if each.score is None else each.score for each in annotations)
-    count = sum(isinstance(score, int | float) and score not in (0, 1, 100) for score in scores)
+    scores = [each.confidence if each.score is None else each.score for each in annotations]
+    given = [score for score in scores if score is not None]
+    count = sum(isinstance(score, int | float) and score not in (0, 1, 100) for score in given)
     if 2 * count > len(annotations):
         raise InputError(
             f"{path} has scores, so it holds detections, not ground truth. The files may be in the "
@@ -157,7 +159,7 @@ def _boxes(annotations: list[_Annotation], path: Path) -> tuple[np.ndarray, list
             notes.append(f"{derived} annotations have no bbox; their segmentations' bounds serve.")
     lengths = np.fromiter(map(len, written), int, len(written))
     refuse_rows(lengths != 4, where, "bbox must hold 4 numbers: [x, y, width, height].")
-    box = from_xywh(np.array(written).reshape(-1, 4))
+    box = from_xywh(np.fromiter(chain.from_iterable(written), float).reshape(-1, 4))
     if flipped := np.count_nonzero((box[:, 2:] < box[:, :2]).any(1)):
         box = np.sort(box.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
         notes.append(f"Flipped {flipped} annotated boxes whose width or height was negative.")
@@ -274,7 +276,7 @@ def _sequences(records: list[_Image]) -> np.ndarray | None:
     """Return each image's sequence under the first key that the file uses, if it uses any."""
     for key in _SEQUENCE_KEYS:
         values = list(map(attrgetter(key), records))
-        if any(value not in _NO_SEQUENCE for value in values):
+        if sum(map(values.count, _NO_SEQUENCE)) < len(values):
             return np.fromiter(
                 (None if value in _NO_SEQUENCE else value for value in values), object
             )

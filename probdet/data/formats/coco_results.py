@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import simdjson
 
 from probdet.data.formats.coco import listed_tables
 from probdet.data.formats.json_file import MAX_RECORD_BYTES, number_rows, read_batches, read_json
@@ -60,7 +61,9 @@ def read_predictions(path: Path) -> Predictions:
     """Read and check a result list, a few megabytes at a time, or an object that wraps one."""
     if path.is_file() and first_text(path).startswith("{"):
         return _read_wrapped(path)
-    return _from_batches(read_batches(path, lambda record: _Fields(record, path).record_type()), path)
+    return _from_batches(
+        read_batches(path, lambda record: _Fields(record, path).record_type()), path
+    )
 
 
 def _from_batches(batches: Iterable[list[Any]], path: Path) -> Predictions:
@@ -172,6 +175,7 @@ class _Fields:
 
     def __init__(self, first_record: dict[str, Any], path: Path) -> None:
         self._path, self._spelling = path, _spelling(first_record)
+        self._parser = simdjson.Parser()
         self._layout = _layout(self._respelled(first_record), path)
         names = (*ID_COLUMNS, *_OPTIONAL, *self._layout)
         self._key = {name: self._spelling.get(name, name) for name in names}
@@ -208,7 +212,7 @@ class _Fields:
             if name == FILE_NAME:  # interned, since each image's detections repeat its name
                 columns[name] = np.array(list(map(sys.intern, values)), object)
             elif shape:
-                rows = number_rows(values, math.prod(shape))
+                rows = number_rows(values, math.prod(shape), self._parser)
                 columns[name] = rows.astype(dtype).reshape(-1, *shape)
             else:
                 columns[name] = np.array(values, dtype).reshape(len(values))
@@ -250,6 +254,8 @@ def _problem(record: Any, layout: Layout) -> str:
         try:
             size = np.array(record[key], np.float64).size
         except (TypeError, ValueError, OverflowError):
+            size = -1
+        if not shape and isinstance(record[key], list):
             size = -1
         if size != math.prod(shape):
             actual = f"its length is {size}" if size >= 0 else f"it is {record[key]!r:.60}"

@@ -175,23 +175,25 @@ def _ends_inside_first_item(raw: bytes) -> bool:
     return False
 
 
-def number_rows(values: list[Any], size: int) -> np.ndarray:
+def number_rows(values: list[Any], size: int, parser: simdjson.Parser) -> np.ndarray:
     """Return (N, size) floats from N JSON arrays, which may be nested and may be `msgspec.Raw`.
+
+    One `parser` should serve all calls, since it keeps its buffers.
 
     Raises:
         ValueError, TypeError: unless each array holds `size` numbers.
     """
     if isinstance(values[0], msgspec.Raw):
         with suppress(TypeError, ValueError, RuntimeError):  # such as for numbers in strings
-            return _parse_number_rows(values, size)
+            return _parse_number_rows(values, size, parser)
         values = [json.loads(bytes(value)) for value in values]
     return np.array([np.array(value, np.float64).reshape(size) for value in values])
 
 
-def _parse_number_rows(texts: list[Any], size: int) -> np.ndarray:
+def _parse_number_rows(texts: list[Any], size: int, parser: simdjson.Parser) -> np.ndarray:
     """Parse all the arrays at once, with no Python object for a row or a number."""
     separator = f",{_END_OF_ROW},".encode()
-    parsed: Any = simdjson.Parser().parse(b"[%b%b]" % (separator.join(texts), separator[:-1]))
+    parsed: Any = parser.parse(b"[%b%b]" % (separator.join(texts), separator[:-1]))
     rows = np.frombuffer(parsed.as_buffer(of_type="d")).reshape(len(texts), size + 1)
     if (rows[:, -1] != _END_OF_ROW).any():
         raise ValueError("The rows differ in length.")

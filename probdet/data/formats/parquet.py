@@ -1,16 +1,25 @@
-"""Predictions as Parquet: the columns of `records`, with the metadata in the file's schema."""
+"""Predictions as Parquet: the columns of `records`, with the metadata in the file's schema.
+
+A folder of such files, as a cluster job writes them, reads as one.
+"""
 
 import json
-from collections.abc import Iterable
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, chain
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probdet.data.formats.json_file import TOO_DEEP
+from probdet.data.formats.parts import check_no_repeats, joined_metadata, part_files
 from probdet.data.formats.records import (
     ID_COLUMNS,
     METADATA_KEY,
@@ -22,11 +31,15 @@ from probdet.data.formats.records import (
 from probdet.errors import InputError
 from probdet.file_kinds import PARQUET_START, PREDICTIONS
 from probdet.structures import Metadata, Predictions
-from probdet.structures.columns import id_array
+from probdet.structures.columns import DeferredColumn, id_array, row_sums
 from probdet.structures.validation import refuse_rows
 from probdet.threads import WORKERS, map_ahead
 
 _MAX_METADATA_BYTES = 1 << 30
+_MAX_HELD_BYTES = 256 << 20  # of class vectors, where they may be left in the file
+_VALUES_PER_BATCH = 2 << 20
+_BUFFER_BYTES = 4 << 20  # without it, Arrow reads a row group's whole column at once
+_SHAPE_KEY = b"shape"  # in the metadata of a field whose rows are flattened
 _SHAPES = {
     "bbox": lambda shape: shape == (4,),
     "score": lambda shape: shape == (),
@@ -36,15 +49,36 @@ _SHAPES = {
 
 
 def recognise(path: Path) -> str | None:
-    """Take any Parquet file for detections."""
+    """Take any Parquet file, or a folder of them, for detections."""
+    if path.is_dir():
+        return PREDICTIONS if part_files(path) else None
     with path.open("rb") as file:
         return PREDICTIONS if file.read(len(PARQUET_START)) == PARQUET_START else None
 
 
-def read_predictions(path: Path) -> Predictions:
-    """Read and check a Parquet file, with its row groups in parallel."""
+def read_predictions(path: Path, defer_vectors: bool = False) -> Predictions:
+    """Read and check a Parquet file or a folder of them, with the row groups in parallel.
+
+    Args:
+        defer_vectors: whether class vectors of over 256 MB are only checked, and then left in the
+            file as a `DeferredColumn`.
+    """
+    files = [_File.open(file) for file in (part_files(path) if path.is_dir() else [path])]
+    counts = {file.path: file.footer.num_rows for file in files}
+    metadata = joined_metadata({file.path: file.metadata for file in files}, counts)
+    if not (groups := _row_groups(files)):
+        return empty_predictions(metadata, str(path))
+    predictions = _read_groups(groups, sum(counts.values()), defer_vectors)
+    predictions = predictions.replace(metadata=metadata, source=str(path))
+    check_no_repeats(predictions, counts)
+    return predictions
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turn Arrow's errors into ones that name the file and the mend."""
     try:
-        return _read(path)
+        yield
     except RecursionError:
         raise InputError(f"{path}, metadata: {TOO_DEEP}.") from None
     except (pa.ArrowException, json.JSONDecodeError, OSError) as error:
@@ -64,46 +98,153 @@ def _too_much_metadata(source: object) -> InputError:
     )
 
 
-def _read(path: Path) -> Predictions:
-    longest = _MAX_METADATA_BYTES * 3 // 2  # Arrow stores a second copy in base64, a third longer
-    footer = pq.ParquetFile(path, thrift_string_size_limit=longest).metadata
-    names = footer.schema.to_arrow_schema().names
-    if missing := [name for name in REQUIRED if name not in names]:
-        raise InputError(f"{path} has no column {missing[0]}; predictions need {REQUIRED}.")
-    stored = (footer.metadata or {}).get(METADATA_KEY.encode())
-    if stored and len(stored) > _MAX_METADATA_BYTES:
-        raise _too_much_metadata(path)
-    metadata = Metadata.from_dict(json.loads(stored), str(path)) if stored else Metadata()
-    sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-    starts = [0, *accumulate(sizes)]
-    filled = [group for group, size in enumerate(sizes) if size]
-    if not filled:
-        return empty_predictions(metadata, str(path))
+@dataclass(frozen=True)
+class _File:
+    """A Parquet file of which only the footer has been read."""
 
-    def read_group(group: int) -> Predictions:
-        with pq.ParquetFile(path, metadata=footer, pre_buffer=False) as file:
-            table = file.read_row_group(group, use_threads=False)
-        return from_records(_arrays(table, path, starts[group]), metadata, str(path), starts[group])
+    path: Path
+    footer: pq.FileMetaData
+    metadata: Metadata
+    modified: int
 
-    def store(group: int, part: Predictions) -> None:
-        if part.probs is not None and part.probs.shape[1:] != whole.probs.shape[1:]:  # type: ignore[union-attr]
-            raise InputError(f"{path}, record {starts[group]}: cls_prob changes its length.")
-        whole.assign(slice(starts[group], starts[group + 1]), part)
+    @classmethod
+    def open(cls, path: Path) -> "_File":
+        longest = _MAX_METADATA_BYTES * 3 // 2  # Arrow stores a second copy in base64
+        with _reading(path):
+            footer = pq.ParquetFile(path, thrift_string_size_limit=longest).metadata
+            names = footer.schema.to_arrow_schema().names
+            if missing := [name for name in REQUIRED if name not in names]:
+                raise InputError(f"{path} has no column {missing[0]}; predictions need {REQUIRED}.")
+            stored = (footer.metadata or {}).get(METADATA_KEY.encode())
+            if stored and len(stored) > _MAX_METADATA_BYTES:
+                raise _too_much_metadata(path)
+            metadata = Metadata.from_dict(json.loads(stored), str(path)) if stored else Metadata()
+        return cls(path, footer, metadata, path.stat().st_mtime_ns)
 
-    # Row groups go straight into their place, so that the file is in memory only once.
-    first = read_group(filled[0])
-    whole = first.allocate(starts[-1])
-    store(filled[0], first)
+
+@dataclass(frozen=True)
+class _RowGroup:
+    """A row group, whose first row is record `first` of its file and row `start` of all files."""
+
+    file: _File
+    index: int
+    first: int
+    start: int
+
+    def batches(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """Yield the rows some megabytes at a time, since other tools write gigabytes in a group."""
+        path, footer = self.file.path, self.file.footer
+        if path.stat().st_mtime_ns != self.file.modified:
+            raise InputError(f"{path} changed while it was being read; try again.")
+        group = footer.row_group(self.index)
+        values = sum(group.column(column).num_values for column in range(group.num_columns))
+        rows = max(_VALUES_PER_BATCH * group.num_rows // max(values, 1), 1)
+        options: dict[str, Any] = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES}
+        with _reading(path), pq.ParquetFile(path, metadata=footer, **options) as file:
+            yield from file.iter_batches(rows, [self.index], columns, use_threads=False)
+
+    def parts(self) -> Iterator[Predictions]:
+        """Yield the checked detections of each batch."""
+        path, first = self.file.path, self.first
+        for batch in self.batches():
+            with _reading(path):
+                records = _arrays(batch, path, first)
+            yield from_records(records, self.file.metadata, str(path), first)
+            first += len(batch)
+
+
+def _row_groups(files: list[_File]) -> list[_RowGroup]:
+    """Return the row groups that have rows."""
+    groups, start = [], 0
+    for file in files:
+        first = 0
+        for index in range(file.footer.num_row_groups):
+            if size := file.footer.row_group(index).num_rows:
+                groups.append(_RowGroup(file, index, first, start))
+            first, start = first + size, start + size
+    return groups
+
+
+def _read_groups(groups: list[_RowGroup], count: int, defer_vectors: bool) -> Predictions:
+    """Copy each batch straight into its place, so that the `count` rows are held only once."""
+    example = next(groups[0].parts())
+    vectors = example.probs if defer_vectors else None
+    is_deferred = vectors is not None and count * vectors[0].nbytes > _MAX_HELD_BYTES
+    whole = (example.replace(probs=None) if is_deferred else example).allocate(count)
+    totals = np.empty(count, np.float32)
+
+    def store(group: _RowGroup) -> None:
+        start = group.start
+        for part in group.parts():
+            _check_same_columns(part, example, group.first + start - group.start)
+            rows, start = slice(start, start + len(part)), start + len(part)
+            whole.assign(rows, part)
+            if is_deferred and part.probs is not None:
+                totals[rows] = row_sums(part.probs)
+
     with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(lambda group: store(group, read_group(group)), filled[1:]))
-    return whole
+        list(pool.map(store, groups))
+    if vectors is None or not is_deferred:
+        return whole
+    width = vectors.shape[1]
+    reader = _VectorReader(groups, width)
+    return whole.replace(probs=DeferredColumn(reader, np.arange(count), width, totals))
 
 
-def _arrays(table: pa.Table, path: Path, first: int) -> dict[str, np.ndarray]:
-    where = f"{path}, record"
-    arrays = {
-        name: _to_numpy(_whole(table[name]), name, where, first) for name in table.column_names
-    }
+def _check_same_columns(part: Predictions, example: Predictions, first: int) -> None:
+    """Refuse a batch, which starts at record `first`, if its columns differ from the example's."""
+
+    def forms(predictions: Predictions) -> dict[str, Any]:
+        columns = to_records(predictions[:0]).items()
+        return {name: (column.shape, column.dtype.kind) for name, column in columns}
+
+    if differing := forms(part).items() ^ forms(example).items():
+        name = min(name for name, _ in differing)
+        if part.source == example.source:
+            raise InputError(f"{part.source}, record {first}: {name} changes its length.")
+        raise InputError(
+            f"{part.source} differs from {example.source} in the column {name}. All parts in a "
+            "folder need the same columns, of the same type and length."
+        )
+
+
+class _VectorReader:
+    """Reads the class vectors of chosen rows. It keeps its place, for a caller that goes on."""
+
+    def __init__(self, groups: list[_RowGroup], width: int) -> None:
+        self._groups, self._width = groups, width
+        self._group: _RowGroup | None = None
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._start, self._vectors = 0, np.zeros((0, width))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """Return the (N, K) float32 vectors of N rows."""
+        vectors = np.empty((len(rows), self._width), np.float32)
+        order = np.argsort(rows, kind="stable")
+        ascending, done = rows[order], 0
+        while done < len(rows):
+            self._seek(ascending[done])
+            end = int(ascending.searchsorted(self._start + len(self._vectors)))
+            vectors[order[done:end]] = self._vectors[ascending[done:end] - self._start]
+            done = end
+        return vectors
+
+    def _seek(self, row: int) -> None:
+        """Read on, or from the start of another group, until the batch that holds `row`."""
+        group = self._groups[bisect_right(self._groups, row, key=lambda group: group.start) - 1]
+        if group is not self._group or row < self._start:
+            self._group, self._batches = group, group.batches(["cls_prob"])
+            self._start, self._vectors = group.start, self._vectors[:0]
+        while row >= self._start + len(self._vectors):
+            self._start += len(self._vectors)
+            self._vectors = _to_numpy(next(self._batches)["cls_prob"], "cls_prob", "", 0)
+
+
+def _arrays(table: pa.RecordBatch, path: Path, first: int) -> dict[str, np.ndarray]:
+    arrays = {}
+    for field, array in zip(table.schema, table.columns, strict=True):
+        column = _to_numpy(array, field.name, f"{path}, record", first)
+        arrays[field.name] = _unflattened(column, field)
     for name in ID_COLUMNS:
         if arrays[name].dtype != np.int64:
             arrays[name] = id_array(arrays[name].tolist(), f"{path}: {name}s")
@@ -116,8 +257,12 @@ def _arrays(table: pa.Table, path: Path, first: int) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which copies
+def _unflattened(column: np.ndarray, field: pa.Field) -> np.ndarray:
+    """Give each row the shape that the field's metadata states, if that fits it."""
+    sizes = (field.metadata or {}).get(_SHAPE_KEY, b"").split(b",")
+    shape = [int(size) for size in sizes if size.isdigit()]
+    is_flattened = len(shape) > 1 and column.shape[1:] == (math.prod(shape),)
+    return column.reshape(-1, *shape) if is_flattened else column
 
 
 def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
@@ -138,8 +283,16 @@ def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
         elif pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
             return np.from_dlpack(array).reshape(shape)  # `to_numpy` would import pandas
         else:
-            return array.to_numpy(zero_copy_only=False).reshape(shape)
-        array = array.values
+            return _objects(array).reshape(shape)
+        array = array.flatten()
+
+
+def _objects(array: pa.Array) -> np.ndarray:
+    """Return other values than numbers. Equal strings, such as an image's id, become one object."""
+    if not (pa.types.is_string(array.type) or pa.types.is_large_string(array.type)):
+        return array.to_numpy(zero_copy_only=False)
+    encoded = array.dictionary_encode()
+    return np.array(encoded.dictionary.to_pylist(), object)[np.from_dlpack(encoded.indices)]
 
 
 def write_predictions(parts: Iterable[Predictions], path: Path) -> None:
@@ -161,9 +314,16 @@ def write_predictions(parts: Iterable[Predictions], path: Path) -> None:
 
 
 def _table(predictions: Predictions) -> pa.Table:
-    arrays = {name: _to_arrow(column) for name, column in to_records(predictions).items()}
-    schema = pa.schema(pa.field(name, array.type, nullable=False) for name, array in arrays.items())
-    return pa.Table.from_arrays(list(arrays.values()), schema=schema)
+    fields, arrays = [], []
+    for name, column in to_records(predictions).items():
+        metadata = None
+        # Each level of nesting costs Parquet as much as the values. Version 1 is always nested.
+        if column.ndim > 3 and predictions.metadata.family != "gaussian":
+            metadata = {_SHAPE_KEY: ",".join(map(str, column.shape[1:]))}
+            column = column.reshape(len(column), math.prod(column.shape[1:]))
+        arrays.append(_to_arrow(column))
+        fields.append(pa.field(name, arrays[-1].type, nullable=False, metadata=metadata))
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:

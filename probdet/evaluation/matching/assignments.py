@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -23,25 +24,40 @@ def best_assignment_costs(cost: np.ndarray, limit: int, margin: float = np.inf) 
     """
     if len(cost) <= _FEW_ROWS:
         return _murty(cost, limit, margin)
-    try:
-        best_columns = linear_sum_assignment(cost)[1]
-    except ValueError:  # no assignment is allowed
+    if (best_columns := _solve(cost)) is None:
         return []
+    reduced = _reduced_costs(cost, best_columns)
+    # In a crowd the best few lie far within the margin, and a narrower one gives smaller parts.
+    margin = min(margin, _reach_of_swaps(cost, best_columns, limit) + _ROUNDING)
     totals = np.zeros(1)
-    for part in _independent_parts(cost, best_columns, margin):
+    for part in _independent_parts(cost, reduced <= margin):
         totals = np.sort(np.add.outer(totals, _murty(part, limit, margin)), None)[:limit]
     return totals[totals <= totals[0] + margin].tolist()
 
 
-def _independent_parts(
-    cost: np.ndarray, best_columns: np.ndarray, margin: float
-) -> Iterator[np.ndarray]:
-    """Yield the submatrices that share no pair of any assignment within `margin` of the best.
+def _solve(cost: np.ndarray) -> np.ndarray | None:
+    """Return each row's column in the best assignment, or None if no assignment is allowed."""
+    try:
+        return linear_sum_assignment(cost)[1]
+    except ValueError:
+        return None
 
-    Murty's method takes a copy of its matrix for each row, which a crowded scene cannot afford.
+
+def _reach_of_swaps(cost: np.ndarray, best_columns: np.ndarray, limit: int) -> float:
+    """Return an excess over the best total within which there are at least `limit` assignments.
+
+    They are those in which one row moves to a free column, or two rows exchange their columns.
     """
-    # An assignment exceeds the best by at least the sum of its pairs' reduced costs. The column
-    # prices that make those non-negative are shortest paths, found as by Bellman and Ford.
+    extra = cost - cost[np.arange(len(cost)), best_columns, None]
+    taken = extra[:, best_columns]
+    exchanges = (taken + taken.T)[np.triu_indices(len(cost), 1)]
+    changes = np.concatenate([exchanges, np.delete(extra, best_columns, 1).ravel()])
+    return np.partition(changes, limit)[limit] if len(changes) > limit else np.inf
+
+
+def _reduced_costs(cost: np.ndarray, best_columns: np.ndarray) -> np.ndarray:
+    """Return, for each pair, the least by which an assignment that has it exceeds the best."""
+    # The column prices that make these non-negative are shortest paths, as by Bellman and Ford.
     rows = np.arange(len(cost))
     extra, price, changed = cost - cost[rows, best_columns, None], np.zeros(cost.shape[1]), rows
     for _ in rows:
@@ -50,7 +66,12 @@ def _independent_parts(
         price = np.minimum(price, offers)
         if not len(changed):
             break
-    row, column = np.nonzero(extra + price[best_columns, None] - price <= margin)
+    return extra + price[best_columns, None] - price
+
+
+def _independent_parts(cost: np.ndarray, is_possible: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the submatrices that no possible pair links to each other."""
+    row, column = np.nonzero(is_possible)
     size = sum(cost.shape)
     pairs = coo_array((np.ones(len(row)), (row, len(cost) + column)), shape=(size, size))
     row_part, column_part = np.split(connected_components(pairs, directed=False)[1], [len(cost)])
@@ -58,31 +79,46 @@ def _independent_parts(
         yield cost[np.ix_(row_part == part, column_part == part)]
 
 
+class _Branch(NamedTuple):
+    """The best of the assignments that agree on some rows, and avoid some columns in the next.
+
+    Attributes:
+        total, columns: the assignment's cost, and each row's column.
+        tiebreak: orders branches of equal cost.
+        fixed: the number of leading rows whose columns are settled.
+        avoided: the columns that the row after those may not have.
+    """
+
+    total: float
+    tiebreak: int
+    columns: np.ndarray
+    fixed: int
+    avoided: list[int]
+
+
 def _murty(cost: np.ndarray, limit: int, margin: float) -> list[float]:
-    """Return what `best_assignment_costs` does, without splitting the problem."""
-    tiebreak, totals = count(), list[float]()
-    # Entries: cost, tiebreak, cost of the fixed rows, matrix of the free rows, their columns.
-    queue: list[tuple[float, int, float, np.ndarray, np.ndarray]] = []
+    """Return what `best_assignment_costs` does, without splitting the problem.
 
-    def push(fixed: float, matrix: np.ndarray) -> None:
-        try:
-            rows, columns = linear_sum_assignment(matrix)
-        except ValueError:  # no assignment is allowed
-            return
-        total = fixed + matrix[rows, columns].sum()
-        heapq.heappush(queue, (total, next(tiebreak), fixed, matrix, columns))
+    A branch holds its constraints and no matrix, so that memory stays that of one.
+    """
+    tiebreak, totals, queue = count(), list[float](), list[_Branch]()
+    rows = np.arange(len(cost))
 
-    push(0.0, cost)
-    while queue and (not totals or queue[0][0] <= totals[0] + margin):
-        total, _, fixed, matrix, columns = heapq.heappop(queue)
+    def push(settled: np.ndarray, avoided: list[int]) -> None:
+        free = cost[len(settled) :].copy()
+        free[:, settled] = free[:1, avoided] = np.inf
+        if (rest := _solve(free)) is not None:
+            columns = np.concatenate([settled, rest])
+            total = cost[rows, columns].sum()
+            heapq.heappush(queue, _Branch(total, next(tiebreak), columns, len(settled), avoided))
+
+    push(rows[:0], [])
+    while queue and (not totals or queue[0].total <= totals[0] + margin):
+        total, _, columns, fixed, avoided = heapq.heappop(queue)
         totals.append(total)
         if len(totals) == limit:
             break
-        # Split what is left: each part keeps the pairs before one row and forbids that row's.
-        for column in columns.tolist():
-            pair_cost, forbidden = matrix[0, column], matrix.copy()
-            forbidden[0, column] = np.inf
-            push(fixed, forbidden)
-            fixed, matrix = fixed + pair_cost, matrix[1:].copy()
-            matrix[:, column] = np.inf
+        # Split what is left: each branch keeps the pairs before one row and forbids that row's.
+        for row in range(fixed, len(cost)):
+            push(columns[:row], [*avoided, columns[row]] if row == fixed else [columns[row]])
     return totals

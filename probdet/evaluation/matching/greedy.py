@@ -11,10 +11,11 @@ from probdet.evaluation.metrics.coco_ap import (
     counts_for_ap,
     detection_limit,
     objects_to_find,
+    objects_to_match,
 )
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import share_inside
-from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
+from probdet.structures.hierarchy import is_verified
 
 _ROUNDING = 1e-6
 _TRIED_PER_OBJECT = 3  # detections among which the best threshold is looked for first
@@ -53,12 +54,12 @@ def match_greedily_at(
     else:
         verified = is_verified(detections.gt, detections.image, detections.label)
     # Most detections lie too little inside any object to match it, and need no matching.
-    targets = with_unboxed_regions(with_ancestors(detections.gt))
+    targets = objects_to_match(detections.gt)
     inside = best_of_class(detections, targets, share_inside)[1]
     beyond_limit = np.bincount(detections.image)[detections.image] > limit
     contested = verified & ((inside >= min(taus) - _ROUNDING) | beyond_limit)
     contestants = np.flatnonzero(contested)
-    for table in coco_matches(detections, contestants, limit, taus):
+    for table in coco_matches(detections, contestants, targets, limit, taus):
         rows, hit = contestants[table["dt_id"] - 1], ~table["ignore"] & (table["gt_id"] >= 0)
         verdicts = GreedyMatches(
             verified & ~contested, np.zeros(len(detections), bool), np.zeros(len(detections))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from probdet.errors import check_choice
+from probdet.errors import InputError, check_choice
 from probdet.structures import AlignedDetections
 
 
@@ -55,7 +55,8 @@ def compute(
         everything, kept: all detections, and those at or above the score threshold.
 
     Returns:
-        The sections for the report's `further`, and a note for each metric that is undefined.
+        The sections for the report's `further`, and a note for each metric that is undefined
+        or has failed.
     """
     is_probabilistic = not (everything.probs is None or everything.predictions.covariance is None)
     sections: dict[str, Any] = {}
@@ -66,7 +67,12 @@ def compute(
             if metric.probabilistic and not is_probabilistic:
                 raise UndefinedMetric("it needs cls_prob and bbox_covar")
             sections |= import_module(f"{__name__}.{metric.module}").compute(everything, kept)
-        except UndefinedMetric as reason:
+        except InputError:
+            raise
+        except Exception as error:  # such as too little memory; the other figures still hold
             sections[name] = {name: None}
-            notes.append(f"{name} is null: {reason}.")
+            failure = f"computing it failed with {error!r}"
+            notes.append(
+                f"{name} is null: {error if isinstance(error, UndefinedMetric) else failure}."
+            )
     return sections, notes

@@ -64,6 +64,7 @@ def _pooled(
         values, positive = probs[rows[member]].ravel(), member & (label < probs.shape[1])
         values.sort()
         errors.append(_squared_error(values, probs[rows[positive], label[positive]]))
+        del values  # it is as large as `probs`
     return np.array(errors)
 
 

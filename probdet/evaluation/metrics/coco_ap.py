@@ -7,12 +7,15 @@ they are left out too, with those beyond its cap, which gives the figures of its
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from ultrafast_pycocotools import COCO, COCOeval
 
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import area, to_xywh
+from probdet.structures.columns import positions
 from probdet.structures.hierarchy import is_verified, with_ancestors, with_unboxed_regions
 from probdet.threads import in_background
 
@@ -50,6 +53,15 @@ def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
     return counted
 
 
+class _Curves(NamedTuple):
+    """Precision and scores (10, 101, K) at each IoU threshold and `recall`; and COCO's summary."""
+
+    precision: np.ndarray
+    scores: np.ndarray
+    recall: np.ndarray
+    summary: np.ndarray
+
+
 class CocoEvaluation:
     """COCO's figures, from the `limit` best detections of each class in each image.
 
@@ -57,14 +69,15 @@ class CocoEvaluation:
     """
 
     def __init__(self, detections: AlignedDetections, limit: int) -> None:
-        self.gt = detections.gt
+        self.gt, self._limit = detections.gt, limit
         counted = counts_for_ap(detections)
-        coco = _prepare(detections, slice(None) if counted.all() else counted)
+        rows = slice(None) if counted.all() else counted
+        coco = _prepare(detections, rows, objects_to_match(self.gt))
         coco.params.maxDets = [1, 10, limit]
-        self._running = in_background(lambda: _run(coco))
+        self._running = in_background(partial(_run, coco))
 
     @property
-    def _coco(self) -> COCOeval:
+    def _curves(self) -> _Curves:
         return self._running.result()
 
     def summary(self) -> dict[str, float | None]:
@@ -73,17 +86,19 @@ class CocoEvaluation:
         On LVIS, AR300 stands for AR100, and APr, APc and APf are the AP of its rare, common and
         frequent classes.
         """
-        self._coco.summarize()
         # COCO's summary looks for the first at a limit of 100, whatever the limit is.
         per_class = self.per_class()
-        values = [-1 if np.isnan(per_class).all() else np.nanmean(per_class), *self._coco.stats[1:]]
+        values = [
+            -1 if np.isnan(per_class).all() else np.nanmean(per_class),
+            *self._curves.summary[1:],
+        ]
         unsized = not (self.gt.rules.gives_image_sizes or self.gt.images.width[self.gt.image].all())
         figures = {
             name: None if value < 0 or (unsized and name[-1] in "sml") else float(value)
             for name, value in zip(_NAMES, values, strict=True)
         }
         if self.gt.rules.detections_per_image:
-            figures[f"AR{self._coco.params.maxDets[-1]}"] = figures.pop("AR100")
+            figures[f"AR{self._limit}"] = figures.pop("AR100")
         if any(self.gt.frequency):
             for group in "rcf":
                 members = per_class[(np.array(self.gt.frequency) == group) & ~np.isnan(per_class)]
@@ -92,25 +107,30 @@ class CocoEvaluation:
 
     def per_class(self) -> np.ndarray:
         """Return the (K,) AP of each class, or NaN without objects."""
-        precision = self._coco.eval["precision"][..., 0, -1].mean((0, 1))
+        precision = self._curves.precision.mean((0, 1))
         return np.where(precision < 0, np.nan, precision)
 
     def best_f1_scores(self) -> np.ndarray:
         """Return the (K,) scores at the first recall of greatest F1, or -1 without objects."""
-        precision = self._coco.eval["precision"][..., 0, -1].mean(0)
-        scores = self._coco.eval["scores"][..., 0, -1].mean(0)
-        recall = self._coco.params.recThrs[:, None]
+        precision = self._curves.precision.mean(0)
+        scores = self._curves.scores.mean(0)
+        recall = self._curves.recall[:, None]
         f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-300)
         return scores[f1.argmax(0), np.arange(scores.shape[1])]
 
 
 def coco_matches(
-    detections: AlignedDetections, rows: np.ndarray, limit: int, taus: Sequence[float]
+    detections: AlignedDetections,
+    rows: np.ndarray,
+    objects: GroundTruth,
+    limit: int,
+    taus: Sequence[float],
 ) -> Iterator[dict[str, np.ndarray]]:
     """Run COCO's matching, for objects of any size.
 
     Args:
         rows: the detections to match.
+        objects: from `objects_to_match`.
         limit: how many detections of a class count in an image.
         taus: the IoU thresholds.
 
@@ -118,7 +138,10 @@ def coco_matches(
         For each threshold, columns for the detections that count: `dt_id`, which numbers `rows`
         from 1; `gt_id`, which is -1 for no object; `iou`; and `ignore`.
     """
-    coco = _prepare(detections, rows)
+    classes = len(objects.classes)
+    detected = detections.image[rows] * classes + detections.label[rows]
+    is_sought = positions(objects.image * classes + objects.label, detected) >= 0
+    coco = _prepare(detections, rows, objects[is_sought])
     params = coco.params
     params.iouThrs, params.maxDets = np.array(taus), [limit]
     params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
@@ -127,27 +150,36 @@ def coco_matches(
         yield coco.per_instance(tau)[0]
 
 
-def _prepare(detections: AlignedDetections, rows: np.ndarray | slice) -> COCOeval:
+def _prepare(
+    detections: AlignedDetections, rows: np.ndarray | slice, objects: GroundTruth
+) -> COCOeval:
     """Return COCO's evaluator for these rows, not yet run."""
     rank = image_rank(detections.gt)
     boxes, image = to_xywh(detections.mean[rows]), rank[detections.image[rows]]
     table = np.column_stack([image, boxes, detections.score[rows], detections.label[rows]])
-    objects = with_unboxed_regions(with_ancestors(detections.gt))
     truth = COCO(_annotations(objects, rank), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
     return COCOeval(truth, results, "bbox", print_function=lambda line: None)
 
 
-def _run(coco: COCOeval) -> COCOeval:
+def _run(coco: COCOeval) -> _Curves:
+    """Return only what is read later, so that the evaluator's copy of the detections is freed."""
     coco.evaluate()
     coco.accumulate()
-    return coco
+    coco.summarize()
+    precision, scores = (coco.eval[name][..., 0, -1].copy() for name in ("precision", "scores"))
+    return _Curves(precision, scores, coco.params.recThrs, coco.stats)
 
 
 def image_rank(gt: GroundTruth) -> np.ndarray:
     """Return (I,) numbers that sort as the image ids do, by which COCO breaks ties of scores."""
     return np.argsort(np.argsort(gt.images.id))
+
+
+def objects_to_match(gt: GroundTruth) -> GroundTruth:
+    """Return what detections may be matched to: objects, also as their ancestors, and regions."""
+    return with_unboxed_regions(with_ancestors(gt))
 
 
 def objects_to_find(gt: GroundTruth) -> GroundTruth:

@@ -14,6 +14,7 @@ from probdet.structures.columns import rows_by_group
 
 ASSIGNMENTS = 25
 _POISSON_BELOW = 0.1
+_PAIRS_PER_BLOCK = 1 << 16
 _CLIP = 1e-6
 _NEGLIGIBLE = 12.0  # all the assignments this much worse than the best add under 2e-4 nats
 
@@ -36,7 +37,7 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
     values = np.empty(len(gt.images))
     for image, (rows, objects) in enumerate(progress(by_image, "PMB-NLL", total=len(gt.images))):
         boxes, labels = gt.box[objects], gt.label[objects]
-        values[image] = _image_nll(everything[rows], distribution[rows], boxes, labels)
+        values[image] = _image_nll(everything[rows].loaded(), distribution[rows], boxes, labels)
     finite = np.isfinite(values)
     return {
         "pmb_nll": {"pmb_nll": mean(values[finite]), "pmb_nll_infinite_images": (~finite).sum()}
@@ -61,7 +62,10 @@ def _image_nll(
         return base
 
     # (objects, detections): the log of p(class) f(box).
-    log_density = distribution.log_prob(boxes[:, None])
+    blocks = np.array_split(boxes, 1 + len(boxes) * len(detections) // _PAIRS_PER_BLOCK)
+    log_density = np.vstack(
+        [distribution.log_prob(block[:, None]) for block in blocks if len(block)]
+    )
     log_joint = log_density + np.log(foreground[:, labels].T)
     intensity = log_joint[:, weak] + np.log(exists[weak] / foreground[weak].sum(1))
     # Each object also has a column of its own, which stands for the Poisson part.
