@@ -167,7 +167,7 @@ class Run:
             yield trainer.iteration
             began = time.perf_counter()
         self.skipped += len(unreadable)
-        if encodings:
+        if isinstance(self.model, GaussianDETR):
             self.model.encodings = None  # the calibration must see what users' predictions will
 
     def _compare_with(self, best: BestStep, iteration: int) -> None:

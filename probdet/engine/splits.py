@@ -95,7 +95,11 @@ def _whole_groups(
         rows = np.flatnonzero(groups == group)
         taken = np.bincount(objects.label[group_of_object == group], minlength=len(objects_left))
         takes_a_whole_class = ((taken > 0) & (taken == objects_left)).any()
-        if chosen.sum() + len(rows) > limit or takes_a_whole_class or any(map(is_learned, rows)):
+        if (
+            chosen.sum() + len(rows) > limit
+            or takes_a_whole_class
+            or any(map(is_learned, rows.tolist()))
+        ):
             continue
         chosen[rows] = True
         objects_left -= taken

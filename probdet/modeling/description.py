@@ -8,6 +8,7 @@ import json
 from functools import partial
 from typing import Any
 
+import numpy as np
 import yaml
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
@@ -31,10 +32,10 @@ def _describe(cfg: CfgNode, model: Any, _: Any, prefix: str, metadata: dict[str,
     dataset = MetadataCatalog.get(cfg.DATASETS.TRAIN[0])
     names = list(map(str, dataset.get("thing_classes", [])))[: model.num_classes]
     labels = dataset.get("thing_dataset_id_to_contiguous_id", {})
-    ids = [int(id) for id in sorted(labels, key=labels.get)] or list(range(len(names)))
+    ids = np.array(sorted(labels, key=labels.get) or range(len(names))).tolist()
     for label in range(len(names), model.num_classes):  # the config asked for too many classes
         names.append(f"unused_{label}")
-        ids.append(max(ids, default=-1) + 1)
+        ids.append(names[-1] if ids and isinstance(ids[0], str) else max(ids, default=-1) + 1)
     classes = Classes(tuple(ids[: len(names)]), tuple(names))
     metadata[_KEY] = cfg.dump(), json.dumps(Metadata(classes).to_dict())
 

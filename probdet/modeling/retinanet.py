@@ -90,7 +90,8 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         plain.merge_from_list(["MODEL.RETINANET.NORM", ""])
         arguments = cls.from_config(plain)
         shapes = [arguments["backbone"].output_shape()[f] for f in arguments["head_in_features"]]
-        return {**arguments, "head": RetinaNetHead(plain, shapes, norm=_group_norm)}
+        head = RetinaNetHead(plain, shapes, norm=_group_norm)
+        return {**arguments, "head": head, "options": cls.options_of(cfg)}
 
     @property
     def dropout_scope(self) -> nn.Module:

@@ -275,7 +275,7 @@ for name, rows in (("my_train", slice(16)), ("my_test", slice(16, None))):
 def test_a_registered_coco_file_keeps_its_areas(few, write):
     coco = json.loads(few.read_text())
     for number, annotation in enumerate(coco["annotations"]):
-        annotation["area"] = number + 1
+        annotation["area"] = number + 2  # an area of 1 is read as a placeholder
     register_coco_instances("my_areas", {}, str(write("areas.json", coco)), str(few.parent))
     assert load_ground_truth("my_areas")[0].area.tolist() == [
         a["area"] for a in coco["annotations"]
@@ -407,12 +407,14 @@ def test_the_stock_trainer_follows_the_config_and_saves_a_usable_model(scenes, t
     options = ["DATASETS.TRAIN", "my_scenes", "DATASETS.TEST", "", "OUTPUT_DIR", tmp_path]
     options += ["SOLVER.MAX_ITER", 3, "SOLVER.WARMUP_ITERS", 1, "SOLVER.IMS_PER_BATCH", 2]
     options += ["MODEL.RETINANET.NUM_CLASSES", 3, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.01]
+    options += ["MODEL.RETINANET.NORM", "GN"]
     trainer = DefaultTrainer(load_config("demo/retinanet", options))
     trainer.train()
     assert isinstance(trainer.optimizer, torch.optim.AdamW)
     gradients = [w.grad.flatten() for w in trainer.model.parameters() if w.grad is not None]
     assert torch.cat(gradients).norm().item() == pytest.approx(0.01, rel=1e-3)
     predictor = Predictor.load(tmp_path)
+    assert Checkpoint.load(tmp_path).cfg.MODEL.RETINANET.NORM == "GN"
     assert predictor.metadata.classes == read_ground_truth(scenes["test"]).classes
     assert predictor(np.zeros((64, 64, 3), np.uint8)).covariance is not None
     with pytest.raises(InputError, match="ADAMW"):  # in a loop of the user's own
