@@ -34,9 +34,20 @@ QUICKER = {
     r"output/run \\\n": "output/new \\\n",
     r"configs/coco/detr_r50_energy.yaml": "demo/retinanet MODEL.WEIGHTS plain.pth",
     r"--data BCCD --out cells": r"\g<0> MODEL.WEIGHTS output/run SOLVER.MAX_ITER 20",
+    r"stock_run/": "demo/retinanet MODEL.WEIGHTS plain.pth",
+    r"COCO-Detection/\S+": "demo/retinanet SOLVER.MAX_ITER 2",
+    r"model_final.pkl": "plain.pth",
+    r"(?m)^trainer = ": (
+        r"cfg.SOLVER.MAX_ITER, cfg.DATASETS.TRAIN = 2, 'train.json'; "
+        r"cfg.DATASETS.CALIBRATION = cfg.DATASETS.TEST = 'test.json'; \g<0>"
+    ),
     r"probdet inspect": "probdet inspect --no-app",
 }
 SPLITS = {"train": 12, "fit": 12, "val": 30, "held_out": 300, "test": 10}
+REGISTRATION = """from detectron2.data.datasets import register_coco_instances
+register_coco_instances("my_val", {}, "fit.json", "images")
+register_coco_instances("my_test", {}, "test.json", "images")
+"""
 
 
 def run(*words):
@@ -64,6 +75,7 @@ def workspace(trained, tmp_path_factory):
             Path(name).write_text(json.dumps(records))
         shutil.copy("test.json", "annotations.json")
         write_plain_weights()
+        Path("my_datasets.py").write_text(REGISTRATION)
         write_views()
         write_open_images(found)
         write_voc(probdet.read_ground_truth("held_out.json"))
@@ -120,10 +132,14 @@ def write_voc(gt):
         Path(f"BCCD/ImageSets/Main/{name}.txt").write_text("\n".join(part) + "\n")
 
 
-def run_shell(script, monkeypatch):
+def quicker(script):
     for pattern, replacement in QUICKER.items():
         script = re.sub(pattern, replacement, script)
-    for line in filter(None, script.replace("\\\n", " ").splitlines()):
+    return script
+
+
+def run_shell(script, monkeypatch):
+    for line in filter(None, quicker(script).replace("\\\n", " ").splitlines()):
         if line.startswith("probdet "):
             run(*shlex.split(os.path.expandvars(line))[1:])
         elif re.match(r"\w+=", line):
@@ -143,6 +159,6 @@ def test_a_pages_examples_run(page, workspace, bridge, tmp_path, monkeypatch, re
         request.addfinalizer(dataset.delete)
     for language, block, in_table in EXAMPLE.findall(page.read_text()):
         if language == "python":
-            exec(block, {"camera": SimpleNamespace(look_from=lambda pose: "photo.jpg")})
+            exec(quicker(block), {"camera": SimpleNamespace(look_from=lambda pose: "photo.jpg")})
         else:
             run_shell(block or in_table, monkeypatch)
