@@ -31,7 +31,7 @@ class Slicing(NamedTuple):
     """One way to divide N detections: the slices' names, and the (N,) index of each one's slice."""
 
     names: Sequence[str]
-    index: np.ndarray
+    group: np.ndarray
 
 
 class Outcomes(NamedTuple):
@@ -157,5 +157,5 @@ def _measure(by: str, slicing: Slicing, outcomes: Outcomes) -> list[Slice]:
                 if not np.isnan(chance[row])
             ],
         }
-        for row in np.flatnonzero(detections.count + on_objects.count)
+        for row in np.flatnonzero(detections.count + on_objects.count).tolist()
     ]

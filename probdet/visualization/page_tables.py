@@ -67,7 +67,7 @@ def class_table(report: Report, links: Links) -> Table:
         np.bincount(gt.label[outcomes == outcome], minlength=len(gt.classes)).tolist()
         for outcome in OBJECT_OUTCOMES
     ]
-    rows = []
+    rows: list[list[Any]] = []
     for index, entry in enumerate(report.per_class):
         false_positives = entry["false_positive"]["count"]
         if entry["objects"] or false_positives:

@@ -156,7 +156,7 @@ class _Cases:
 
     def of_slice(self, by: str, index: int, title: str, reasons: list[str]) -> Gallery:
         """Return a slice's boxes that are farthest off, its surest mistakes and missed objects."""
-        is_member = self._detection_slices[by].index == index
+        is_member = self._detection_slices[by].group == index
         rankings = [self.outside[is_member[self.outside]]]
         if by == "class":  # its objects that were taken for another class belong here too
             objects = self._results["object"][self.wrong_classes]
@@ -165,7 +165,7 @@ class _Cases:
         rows = dict.fromkeys(_in_turns(ranking[:_DETECTIONS_PER_SLICE] for ranking in rankings))
         crops = self.detection_crops(islice(rows, _DETECTIONS_PER_SLICE))
         if by in self._object_slices:
-            missed = self.missed[self._object_slices[by].index[self.missed] == index]
+            missed = self.missed[self._object_slices[by].group[self.missed] == index]
             room = _DETECTIONS_PER_SLICE + _MISSED_PER_SLICE - len(crops)
             crops += self.object_crops(missed[:room])
         return Gallery(title[0].upper() + title[1:], "; ".join(reasons), crops, (by, index))
