@@ -159,7 +159,7 @@ class Comparison:
 
     def table(self, markdown: bool = False) -> str:
         """Return the tables, conclusions and notes, as plain text or Markdown."""
-        tables = (table(*rows, markdown=markdown) for rows in (self.rows(), self.partition_rows()))
+        tables = [table(*self.rows(), markdown), table(*self.partition_rows(), markdown)]
         return "\n\n".join([*tables, *(escaped(text, markdown) for text in self._sentences())])
 
     def latex(self) -> str:
