@@ -40,11 +40,13 @@ OUTPUTS = {
     "compare gt.json p.parquet q.json --json": "comparison.json",
     "compare gt.json p.parquet q.json --html": "report.html",
     "compare gt.json p.parquet q.json --markdown": "table.md",
+    "compare gt.json p.parquet q.json --latex": "table.tex",
     "calibrate fit gt.json p.parquet --out": "calibration.json",
     "calibrate apply calibration.json p.parquet --out": "old.parquet",
     "calibrate risk gt.json p.parquet --json": "risk.json",
     "calibrate risk gt.json p.parquet --plot": "risk.png",
     "certify gt.json p.parquet --out": "certificate.json",
+    "drift certificate.json p.parquet --json": None,
     "convert p.parquet": "old.parquet",
     "embed extract p.parquet --out": "old.parquet",
     "embed fit p.parquet --out": "embedding.json",
@@ -60,12 +62,14 @@ OWN_FILES = {
     "list.json": '[{"image_id": 1, "caption": "a cat"}]',
     "page.html": "<!doctype html><title>My page</title>",
     "notes.md": "| Metric | mine |\n",
+    "paper.tex": "\\begin{tabular}{lr} mine & 1 \\end{tabular}\n",
     "figure.svg": "<svg xmlns='http://www.w3.org/2000/svg'/>",
     "run/config.yaml": "MODEL: {}\n",
 }
 REPORTS = (
     "evaluate gt.json p.parquet --json report.json --html report.html",
-    "compare gt.json p.parquet q.json --resamples 20 --json comparison.json --markdown table.md",
+    "compare gt.json p.parquet q.json --resamples 20 --json comparison.json --markdown table.md"
+    " --latex table.tex",
     "calibrate risk gt.json p.parquet --json risk.json --plot risk.png",
 )
 
@@ -109,7 +113,7 @@ def output_options(parser, words=()):
         if isinstance(action, _SubParsersAction):
             for name, command in action.choices.items():
                 yield from output_options(command, (*words, name))
-        elif action.dest in ("out", "json", "html", "markdown", "plot"):
+        elif action.dest in ("out", "json", "html", "markdown", "latex", "plot"):
             yield " ".join([*words, *action.option_strings])
 
 

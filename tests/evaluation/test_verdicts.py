@@ -6,7 +6,7 @@ from workload import make_workload
 import probdet
 from probdet.data import align, write_predictions
 from probdet.data.formats import coco
-from probdet.evaluation.matching.greedy import match_greedily_at
+from probdet.evaluation.matching.greedy import match_greedily, match_greedily_at
 from probdet.evaluation.matching.partitions import match_boxes
 from probdet.evaluation.metrics.coco_ap import COCO_TAUS
 from probdet.evaluation.report import detection_results
@@ -51,3 +51,15 @@ def test_only_a_crowd_of_its_own_class_hides_a_loose_box():
     best, _, ignored = match_boxes(gt, np.zeros(4, int), boxes, np.array([0, 1, 0, 1]))
     assert best.tolist() == [-1, 0, 0, -1]
     assert ignored.tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_verdicts_at_half_equal_cocos_with_ties_and_crowds(seed):
+    gt, predictions = make_workload(20, classes=2, objects=30, detections=120, seed=seed)
+    # Coarse boxes and scores give equal IoUs, equal scores and IoUs of exactly 0.5.
+    box, mean = (np.round(each / 40) * 40 + [0, 0, 40, 40] for each in (gt.box, predictions.mean))
+    gt = gt.replace(box=box, crowd=np.arange(len(gt)) % 7 == 0)
+    detections = align(gt, predictions.replace(mean=mean, score=predictions.score.round(1)))
+    cocos = next(match_greedily_at(detections, [0.5], len(detections), capped=False))
+    for ours, theirs in zip(match_greedily(detections, detections.score), cocos, strict=True):
+        np.testing.assert_allclose(ours, theirs)

@@ -16,6 +16,7 @@ from probdet.evaluation.metrics.coco_ap import (
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import share_inside
 from probdet.structures.hierarchy import is_verified
+from probdet.structures.overlaps import overlapping
 
 _ROUNDING = 1e-6
 _TRIED_PER_OBJECT = 3  # detections among which the best threshold is looked for first
@@ -80,8 +81,34 @@ def match_greedily(detections: AlignedDetections, priority: np.ndarray) -> Greed
     Returns:
         The verdicts, in the order of `detections`.
     """
-    ranked, limit = detections.replace(score=priority), max(len(detections), 1)
-    return next(match_greedily_at(ranked, [0.5], limit, capped=False))
+    targets, count = objects_to_match(detections.gt), len(detections)
+    objects, classes = targets[~targets.crowd], len(targets.classes)
+    claimant, claimed, overlap = overlapping(
+        detections.mean,
+        detections.image * classes + detections.label,
+        objects.box,
+        objects.image * classes + objects.label,
+        least=np.nextafter(0.5, 0),
+    )
+    verified = is_verified(detections.gt, detections.image, detections.label)
+    # By priority, and each detection's best object first. COCO gives a tie to the later object.
+    claims = np.lexsort((-claimed, -overlap, claimant, -priority[claimant]))
+    claims = claims[verified[claimant[claims]]]
+    iou_of: dict[int, float] = {}
+    is_taken = [False] * len(objects)
+    columns = (column[claims].tolist() for column in (claimant, claimed, overlap))
+    for detection, object_row, value in zip(*columns, strict=True):
+        if not is_taken[object_row] and detection not in iou_of:
+            is_taken[object_row], iou_of[detection] = True, value
+
+    iou = np.zeros(count)
+    iou[list(iou_of)] = list(iou_of.values())
+    unmatched, not_ignored = np.flatnonzero(iou == 0), verified.copy()
+    leftovers = detections.replace(probs=None)[unmatched]
+    not_ignored[unmatched] &= (
+        best_of_class(leftovers, targets[targets.crowd], share_inside)[1] < 0.5
+    )
+    return GreedyMatches(not_ignored, iou > 0, iou)
 
 
 def best_f1_threshold(detections: AlignedDetections) -> float | None:
