@@ -1,9 +1,13 @@
 import io
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -15,6 +19,7 @@ from reference import assert_same_predictions
 from test_drawing import lopsided_mixture
 
 import probdet
+from probdet.data.scenes import write_scenes
 from probdet.structures import Metadata, Predictions
 
 
@@ -73,7 +78,9 @@ def test_a_mixture_travels_there_and_back(bridge, predictions, scenes):
     from fiftyone import ViewField as F
 
     scale = np.linspace(0.1, 1, len(predictions))
-    mixed = predictions.with_distribution(lopsided_mixture(predictions.mean, scale))
+    levels = np.tile([0.85, 0.98, 0.99], (len(scale), 1))
+    mixture = replace(lopsided_mixture(predictions.mean, scale), edge_levels=levels)
+    mixed = predictions.with_distribution(mixture)
     dataset = bridge.load(mixed, scenes["test"], score_threshold=0.5)
     again = bridge.read_predictions(dataset)
     assert_same_predictions(again, mixed, 1e-8)
@@ -83,7 +90,7 @@ def test_a_mixture_travels_there_and_back(bridge, predictions, scenes):
     nothing = bridge.read_predictions(dataset.filter_labels("predictions", F("confidence") > 1))
     assert nothing.distribution.interval(0.9)[0].shape == (0, 4)
 
-    outward = (mixed.distribution.interval(0.9)[1] - mixed.mean)[:, 2]
+    outward = (mixed.distribution.region_bounds(0.9)[1] - mixed.mean)[:, 2]
     doubtful = dataset.filter_labels("predictions", F("high_right") > 20)
     assert 0 < doubtful.count("predictions.detections") == (outward > 20).sum() < len(mixed)
     assert not [path for path in dataset.get_field_schema(flat=True) if "mixture" in path]
@@ -209,45 +216,80 @@ def test_challenge_ap_equals_fiftyones(bridge):
     )
 
 
-def test_the_app_in_a_browser(page, predictions, scenes, tmp_path):
-    probdet.write_predictions(predictions, tmp_path / "p.parquet")
-    command = [sys.executable, "-m", "probdet", "inspect", tmp_path / "p.parquet"]
-    command += ["--gt", scenes["test"], "--no-browser"]
-    env = {k: v for k, v in os.environ.items() if not k.startswith("FIFTYONE")} | own_database(
-        tmp_path / "db"
-    )
-    with subprocess.Popen(
-        [*command, "--score-threshold", "0.5"], env=env, stdout=subprocess.PIPE, text=True
-    ) as process:
+@contextmanager
+def started(folder, *words):
+    """A Python process with its database in `folder`. It gets SIGTERM when the block ends."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith("FIFTYONE")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with psutil.Popen([sys.executable, *words], env=env | own_database(folder), **pipes) as process:
         try:
-            address = next(
-                match[0]
-                for line in process.stdout
-                if (match := re.search(r"http://[\d.]+:\d+", line))
-            )
-            started = psutil.Process(process.pid).children(recursive=True)
-            listening = [
-                c.laddr.ip for p in started for c in p.net_connections() if c.status == "LISTEN"
-            ]
-            assert listening == ["127.0.0.1"] * 2
-
-            def overlay_pixels():
-                page.wait_for_selector("[data-cy=looker] canvas", timeout=60_000)
-                page.wait_for_timeout(2500)
-                pixels = np.array(
-                    Image.open(io.BytesIO(page.locator("[data-cy=fo-grid]").screenshot())), int
-                )[..., :3]
-                return (abs(pixels - [0xF0, 0xE4, 0x42]).sum(2) < 150).sum()
-
-            page.goto(address)
-            page.get_by_text("Dismiss").click(timeout=60_000)  # FiftyOne's own advertisement
-            drawn = overlay_pixels()
-            assert page.inner_text("[data-cy=entry-counts]") == "20 samples"
-            page.click("[data-cy=checkbox-predictions_uncertainty]")
-            assert drawn > overlay_pixels() + 500
-            page.goto(page.url.partition("?")[0] + "?view=predictions-duplicates")
-            page.wait_for_selector("[data-cy=entry-counts]:has-text('1 sample')")
+            yield process
         finally:
-            process.send_signal(signal.SIGTERM)
+            if process.poll() is None:
+                process.send_signal(signal.SIGTERM)
             process.wait(60)
-    assert psutil.wait_procs(started, 10)[1] == []
+
+
+# Starts the database without the seconds that importing FiftyOne takes, and leaves on a newline.
+HOLD_DATABASE = """
+import pathlib, runpy, probdet
+servers = pathlib.Path(probdet.__file__).parent / "visualization/fiftyone/servers.py"
+runpy.run_path(str(servers))["connect"]()
+print("started", flush=True)
+input()
+"""
+
+
+def test_the_app_in_a_browser(page, predictions, tmp_path):
+    """Its database was started by another process, which ends first."""
+    gt = write_scenes(tmp_path / "images", 20, 4)
+    listing = json.loads(gt.read_text())
+    Image.open(gt.parent / listing["images"][0]["file_name"]).save(gt.parent / "first.tif")
+    listing["images"][0]["file_name"] = "first.tif"
+    gt.write_text(json.dumps(listing))
+    mixed = predictions.with_distribution(
+        lopsided_mixture(predictions.mean, np.full(len(predictions), 0.3))
+    )
+    probdet.write_predictions(mixed.with_metadata(images=None), tmp_path / "p.parquet")
+    command = ["-m", "probdet", "inspect", tmp_path / "p.parquet", "--gt", gt, "--no-browser"]
+    with started(tmp_path / "db", "-c", HOLD_DATABASE) as first:
+        assert first.stdout.readline() == "started\n"
+        [database] = first.children()
+        with started(tmp_path / "db", *command, "--score-threshold", "0.5") as second:
+            lines = (re.search(r"http://[\d.]+:\d+", line) for line in second.stdout)
+            address = next(filter(None, lines))[0]
+            first.communicate("\n", timeout=60)
+            servers = [database, *second.children(recursive=True)]
+            connections = [c for server in servers for c in server.net_connections()]
+            assert [c.laddr.ip for c in connections if c.status == "LISTEN"] == ["127.0.0.1"] * 2
+            look_at_the_app(page, address, mixed)
+    for server in psutil.wait_procs(servers, 2)[1]:
+        assert server.status() == psutil.STATUS_ZOMBIE
+
+
+def look_at_the_app(page, address, predictions):
+    def overlay_pixels():
+        page.wait_for_selector("[data-cy=looker] canvas", timeout=60_000)
+        page.wait_for_timeout(2500)
+        picture = Image.open(io.BytesIO(page.locator("[data-cy=fo-grid]").screenshot()))
+        return (abs(np.array(picture, int)[..., :3] - [0xF0, 0xE4, 0x42]).sum(2) < 150).sum()
+
+    page.goto(address)
+    page.get_by_text("Dismiss").click(timeout=60_000)  # FiftyOne's own advertisement
+    drawn = overlay_pixels()
+    assert page.inner_text("[data-cy=entry-counts]") == "20 samples"
+    assert page.locator("[data-cy=looker-error-info]").count() == 0
+    page.click("[data-cy=checkbox-predictions_uncertainty]")
+    assert drawn > overlay_pixels() + 500
+
+    page.goto(page.url.partition("?")[0] + "?view=predictions-patches-by-uncertainty")
+    page.wait_for_selector(f"[data-cy=entry-counts]:has-text('{len(predictions)} patches')")
+    page.locator("[data-cy=looker]").first.click()
+    canvas = page.locator("[data-cy=modal] canvas").first
+    deadline = time.monotonic() + 30
+    while not page.locator("[data-cy=attribute-entropy]").count():
+        assert time.monotonic() < deadline, "no tooltip"
+        page.mouse.move(0, 0)
+        canvas.hover()
+        page.wait_for_timeout(300)
+    assert page.locator("[data-cy^=attribute-probdet], [data-cy*=mixture]").count() == 0

@@ -18,9 +18,17 @@ from probdet.structures.columns import rows_by_group
 
 Columns = dict[str, np.ndarray]
 
-HIDDEN_PREFIX = "probdet_"
+# The attribute that holds whatever only probdet reads. It is a dictionary and is not declared, so
+# the App shows it neither in the sidebar nor in tooltips.
+HIDDEN = "probdet"
 
-_FIELD_TYPES = {"f": fo.FloatField, "i": fo.IntField, "b": fo.BooleanField, "O": fo.StringField}
+_FIELD_TYPES = {
+    "f": fo.FloatField,
+    "i": fo.IntField,
+    "u": fo.IntField,
+    "b": fo.BooleanField,
+    "O": fo.StringField,
+}
 _BUILT_IN = ("label", "confidence", "closed", "filled")
 _IMAGES_PER_WRITE = 200
 _MAX_DOCUMENT_BYTES = 16 << 20
@@ -48,32 +56,40 @@ def write_labels(
     kind: type,
     image: np.ndarray,
     columns: Columns,
+    hidden: Columns | None = None,
 ) -> None:
-    """Fill a new `Detections` or `Polylines` field.
+    """Fill a new field with a list of labels for each sample.
 
     Args:
         dataset: gets the field.
-        sample_ids: the dataset's samples.
+        sample_ids: the samples to fill.
         field: the new field's name.
-        kind: `fo.Detections` or `fo.Polylines`.
+        kind: `fo.Detections`, `fo.Polylines` or `fo.Classifications`.
         image: (N,), each label's row in `sample_ids`.
         columns: the labels' attributes, with N rows each. The App lists and filters those with one
-            value in a row, unless their names start with `HIDDEN_PREFIX`.
+            value in a row.
+        hidden: more columns, whose values go into each label's `HIDDEN` attribute, in order.
     """
+
+    def documents_of(label_rows: slice | np.ndarray) -> Iterator[dict[str, Any]]:
+        return _documents(
+            label_class, select_rows(columns, label_rows), select_rows(hidden or {}, label_rows)
+        )
+
     list_name, label_class = kind.__name__.lower(), kind.__name__.removesuffix("s")
     rows = rows_by_group(image, len(sample_ids))
     if len(image):
-        first = next(_documents(label_class, select_rows(columns, slice(1))))
+        first = next(documents_of(slice(1)))
         if len(bson.encode(first)) * max(map(len, rows)) > _MAX_DOCUMENT_BYTES:
             raise _too_many_labels(dataset, sample_ids, rows, field)
     dataset.add_sample_field(field, fo.EmbeddedDocumentField, embedded_doc_type=kind)
     for name, column in columns.items():
-        if column.ndim == 1 and name not in _BUILT_IN and not name.startswith(HIDDEN_PREFIX):
+        if column.ndim == 1 and name not in _BUILT_IN:
             declare(dataset, f"{field}.{list_name}.{name}", column)
 
     for start in progress(range(0, len(rows), _IMAGES_PER_WRITE), f"Loading {field}", unit="block"):
         block = slice(start, start + _IMAGES_PER_WRITE)
-        documents = _documents(label_class, select_rows(columns, np.concatenate(rows[block])))
+        documents = documents_of(np.concatenate(rows[block]))
         by_sample = {}
         for sample_id, label_rows in zip(sample_ids[block], rows[block], strict=True):
             labels = list(islice(documents, len(label_rows)))
@@ -110,12 +126,17 @@ def to_values(column: np.ndarray) -> list[Any]:
     return column.tolist()
 
 
-def _documents(label_class: str, columns: Columns) -> Iterator[dict[str, Any]]:
+def label_fields(samples: fo.core.collections.SampleCollection, *kinds: type) -> list[str]:
+    """Return the names of the fields that hold labels of these kinds, such as `fo.Detections`."""
+    return list(samples.get_field_schema(embedded_doc_type=kinds))
+
+
+def _documents(label_class: str, columns: Columns, hidden: Columns) -> Iterator[dict[str, Any]]:
     """Yield each row as the document that FiftyOne would store for such a label."""
+    hidden_rows = zip(*(column.tolist() for column in hidden.values()), strict=True)
     for values in zip(*map(to_values, columns.values()), strict=True):
-        yield {
-            "_id": bson.ObjectId(),
-            "_cls": label_class,
-            "tags": [],
-            **dict(zip(columns, values, strict=True)),
-        }
+        document = {"_id": bson.ObjectId(), "_cls": label_class, "tags": []}
+        document.update(zip(columns, values, strict=True))
+        if hidden:
+            document[HIDDEN] = {"values": next(hidden_rows)}
+        yield document

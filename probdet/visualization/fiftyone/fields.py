@@ -1,21 +1,29 @@
 """Predictions, their uncertainty and their evaluation, as fields of a dataset."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 import fiftyone as fo
 import numpy as np
 
 import probdet
+from probdet.data import correct_predictions
 from probdet.distributions import BoxDistribution
-from probdet.errors import InputError
+from probdet.errors import InputError, first_few
 from probdet.evaluation import Report
-from probdet.evaluation.metrics.scores import class_entropy
-from probdet.evaluation.report import detection_results
 from probdet.files import PathLike
-from probdet.structures import GroundTruth, Images, Predictions
-from probdet.structures.alignment import image_index
+from probdet.structures import Images, Predictions
 from probdet.structures.columns import positions, rows_by_group
-from probdet.visualization.fiftyone import reading, views
+from probdet.structures.image_alignment import (
+    image_index,
+    lists_images_of,
+    with_recorded_sizes,
+    without_file_names,
+)
+from probdet.visualization import style
+from probdet.visualization.fiftyone import attributes, reading, views
+from probdet.visualization.fiftyone.attributes import ModelResults
 from probdet.visualization.fiftyone.documents import (
     Columns,
     declare,
@@ -26,16 +34,25 @@ from probdet.visualization.fiftyone.documents import (
     write_labels,
 )
 
-DEFAULT_THRESHOLD = 0.5  # without ground truth to choose one from
-_EDGES = ("left", "top", "right", "bottom")
+# For each model: a dark colour for boxes, whose labels the App writes in white, and a light one for
+# their outlines.
+_COLOURS = (
+    (style.VERMILION, style.YELLOW),
+    (style.GREEN, "#7FFFD4"),
+    ("#9C3D8F", "#FFB3F0"),
+    ("#555555", "#FFFFFF"),
+    ("#7A4B00", style.ORANGE),
+    ("#4B3FBF", style.SKY_BLUE),
+)
 
 
 def add_predictions(
-    dataset: fo.Dataset,
+    dataset: Any,
     predictions: PathLike | Predictions,
     field: str = "predictions",
     gt_field: str | None = None,
     score_threshold: float | None = None,
+    **options: Any,
 ) -> Report | None:
     """Add a new label field, an overlay `<field>_uncertainty`, summary fields and saved views.
 
@@ -43,12 +60,13 @@ def add_predictions(
     otherwise by file name.
 
     Args:
-        dataset: no field that it already has is replaced.
+        dataset: a dataset, or a view whose samples alone get predictions. No field is replaced.
         predictions: a prediction file, or its contents.
         field: the new field's name.
         gt_field: a `Detections` field to evaluate against. Its objects get `<field>_missed`.
         score_threshold: the lowest score that the views show. By default the one with the best F1,
             or 0.5 without `gt_field`.
+        options: those of `probdet.evaluate`, such as `class_map` or `box_format`.
 
     Returns:
         The report, or None without `gt_field`.
@@ -56,22 +74,40 @@ def add_predictions(
     Example:
         >>> report = add_predictions(dataset, "test.parquet", "model", "truth")  # doctest: +SKIP
     """
-    if taken := [name for name in dataset.get_field_schema() if name in views.field_names(field)]:
-        raise InputError(f"The dataset already has a field {taken[0]}; choose another `field`.")
-    predictions = reading.with_class_names(probdet.read_predictions(predictions), dataset)
-    images = reading.images_of(dataset, predictions.metadata.images)
-    image = image_index(images, predictions, f"the dataset {dataset.name}")
-    report = None
+    samples, dataset = dataset, reading.dataset_of(dataset)
+    if problem := field_name_problem(field, dataset.get_field_schema()):
+        raise InputError(f"{problem}; choose another `field`.")
     if gt_field:
-        gt = reading.read_ground_truth(dataset, gt_field, images, predictions.metadata.classes)
-        report = probdet.evaluate(gt, predictions, score_threshold=score_threshold)
-        lengths = np.bincount(gt.image, minlength=len(images))
-        missed = np.split(_missed_objects(report, gt), np.cumsum(lengths)[:-1])
-        path = f"{gt_field}.detections.{field}_missed"
-        declare(dataset, path, missed[0])
-        dataset.set_values(path, [of_image.tolist() for of_image in missed])
-    write_predictions(dataset, images, predictions, image, field, report, gt_field, score_threshold)
-    return report
+        reading.check_detections_field(samples, gt_field)
+    corrections, _ = attributes.split_options(options)
+    predictions = probdet.read_predictions(predictions)
+    if corrections["join_by_id"]:
+        predictions = without_file_names(predictions)
+    class_ids = {name: corrections[name] for name in ("class_shift", "class_ids")}
+    predictions = reading.with_class_names(predictions, dataset, **class_ids)
+    predictions, images, image = _on_samples(predictions, samples, gt_field)
+
+    if gt_field:
+        gt = reading.read_ground_truth(samples, gt_field, images, predictions.metadata.classes)
+        results = attributes.evaluated(predictions, gt, score_threshold, **options)
+    else:
+        listing = predictions.with_metadata(images=predictions.metadata.images or images)
+        predictions = correct_predictions(listing, **corrections)
+        results = attributes.unevaluated(predictions, image, score_threshold)
+    # A view may filter by what is about to be written, so its samples are fixed first.
+    sample_ids = samples.values("id")
+    object_ids = samples.values(f"{gt_field}.detections.id", unwind=True) if gt_field else []
+    try:
+        write_predictions(dataset, sample_ids, images, results, field)
+    except BaseException:
+        written = views.field_names(field) & set(dataset.get_field_schema())
+        dataset.delete_sample_fields(list(written))
+        raise
+    if gt_field:
+        _mark_missed(dataset, gt_field, field, set(np.array(object_ids, object)[results.missed]))
+    views.cut_in_saved_views(dataset, field)
+    views.save_views(dataset, field, gt_field, results.shown)
+    return results.report
 
 
 def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
@@ -81,7 +117,8 @@ def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
         samples: a dataset, or a view of one.
         field: the predictions' field.
         gt_field: a `Detections` field of true boxes.
-        options: are passed to `probdet.evaluate`.
+        options: are passed to `probdet.evaluate`. By default `class_map` is the one that the
+            predictions were added with.
 
     Returns:
         The report on the samples and labels that `samples` holds.
@@ -90,65 +127,113 @@ def evaluate(samples: Any, field: str, gt_field: str, **options: Any) -> Report:
         >>> evaluate(dataset.match_tags("night"), "model", "ground_truth").ap  # doctest: +SKIP
     """
     predictions = reading.read_predictions(samples, field)
+    options.setdefault("class_map", reading.description_of(samples, field).get("class_map"))
     gt = reading.read_ground_truth(
-        samples, gt_field, predictions.metadata.images, predictions.metadata.classes
+        samples.exists(field), gt_field, predictions.metadata.images, predictions.metadata.classes
     )
     return probdet.evaluate(gt, predictions, **options)
 
 
-def _missed_objects(report: Report, gt: GroundTruth) -> np.ndarray:
-    """Return a mask of the missed objects of `gt`, which may have images that `report` left out."""
-    mask = np.zeros(len(gt), bool)
-    evaluated = positions(report.details.kept.gt.images.id, gt.images.id)
-    mask[np.isin(gt.image, evaluated)] = report.details.missed
-    return mask
+def field_name_problem(field: str, taken: Collection[str]) -> str | None:
+    """Say why predictions cannot go into `field` of a dataset that has the fields `taken`."""
+    if not re.fullmatch(r"[A-Za-z]\w*", field, re.ASCII):
+        return f"{field!r} is not a Latin letter followed by such letters, digits and underscores"
+    if field == "inputs":  # its description would replace the dataset's own
+        return "The name inputs is reserved"
+    needed = {name.lower() for name in views.field_names(field)}  # saved views ignore case
+    if clashes := [name for name in taken if name.lower() in needed]:
+        return f"The dataset already has a field {clashes[0]}"
+    return None
+
+
+def _on_samples(
+    predictions: Predictions, samples: Any, gt_field: str | None
+) -> tuple[Predictions, Images, np.ndarray]:
+    """Return the N detections on `samples`, the samples as images, and each detection's row."""
+    dataset, model_images = reading.dataset_of(samples), predictions.metadata.images
+    owner = f"the dataset {dataset.name}"
+    images = reading.images_of(samples, model_images, gt_field)
+    try:
+        if samples is not dataset and not lists_images_of(images, predictions):
+            # Detections on the dataset's other samples are no mistake.
+            everywhere = reading.images_of(dataset, model_images, gt_field)
+            sample_ids = np.array(dataset.values("id"), object)
+            on_sample = sample_ids[image_index(everywhere, predictions, owner)]
+            in_view = positions(on_sample, np.array(samples.values("id"), object)) >= 0
+            predictions = predictions[in_view]
+        image = image_index(images, predictions, owner)
+    except InputError:
+        if model_images is not None or reading.id_field_of(samples, gt_field):
+            raise
+        ids = first_few(dict.fromkeys(predictions.image_id.tolist()), 3)
+        raise InputError(
+            f"{predictions.source} has the image ids {ids}, which are not file names in {owner}, "
+            "and no field gives each sample an id of its own. "
+            "Import the dataset with include_id=True, or give it an `image_id` field."
+        ) from None
+    images = images if images.width.all() else with_recorded_sizes(images, predictions)
+    if len(unreadable := np.unique(images.file_name[image[images.width[image] == 0]])):
+        raise InputError(
+            f"{first_few(unreadable, 3)} cannot be read, so their sizes are unknown. Restore "
+            "them, or give a view without them."
+        )
+    return predictions, images, image
+
+
+def _mark_missed(dataset: fo.Dataset, gt_field: str, field: str, missed_ids: set[str]) -> None:
+    """Give each object of `gt_field` the attribute `<field>_missed`."""
+    path = f"{gt_field}.detections.{field}_missed"
+    dataset.add_sample_field(path, fo.BooleanField)
+    by_sample = dataset.values(f"{gt_field}.detections.id")
+    dataset.set_values(path, [[key in missed_ids for key in ids or ()] for ids in by_sample])
 
 
 def write_predictions(
-    dataset: fo.Dataset,
-    images: Images,
-    predictions: Predictions,
-    image: np.ndarray,
-    field: str,
-    report: Report | None,
-    gt_field: str | None,
-    score_threshold: float | None,
+    dataset: fo.Dataset, sample_ids: list[str], images: Images, results: ModelResults, field: str
 ) -> None:
-    """Write the detections, their overlay, the images' summaries and the saved views.
+    """Write a model's detections, their outlines, their colours and the images' summaries.
 
     Args:
-        images: the dataset's samples, in order.
-        image: (N,), each detection's row in `images`.
-        report: the evaluation against `gt_field`, if there is one. Its threshold is then used.
-        dataset, predictions, field, gt_field, score_threshold: as in `add_predictions`.
+        dataset: gets the new field `field`, and others whose names start with it.
+        sample_ids: the samples that get predictions.
+        images: the same samples, in order.
+        results: the detections.
     """
-    if report is not None:
-        score_threshold = report.score_threshold or 0.0
-    elif score_threshold is None:
-        score_threshold = DEFAULT_THRESHOLD
-    shown = _shown_columns(predictions, score_threshold)
-    if report is not None:
-        shown |= _evaluation_columns(report, shown["kept"])
-    hidden = reading.hidden_columns(predictions)
-    sample_ids, sizes = dataset.values("id"), sizes_of(images, image)
+    predictions, image, shown = results.predictions, results.image, results.shown
+    hidden, sizes = reading.hidden_columns(predictions), sizes_of(images, image)
     boxes = {"bounding_box": relative_boxes(predictions.mean, sizes)}
-    write_labels(dataset, sample_ids, field, fo.Detections, image, shown | boxes | hidden)
+    write_labels(dataset, sample_ids, field, fo.Detections, image, shown | boxes, hidden)
 
     if (distribution := predictions.distribution) is not None:
-        kept = shown["kept"]
+        # A certificate's views show detections below the threshold as well.
+        drawn = shown["kept"] | ("accepted" in shown)
         filters = {name: column for name, column in shown.items() if name in views.OVERLAY_FILTERS}
-        overlay = select_rows(filters, kept) | _outline_columns(distribution[kept], sizes[kept])
+        overlay = select_rows(filters, drawn) | _outline_columns(distribution[drawn], sizes[drawn])
         write_labels(
-            dataset, sample_ids, f"{field}_uncertainty", fo.Polylines, image[kept], overlay
+            dataset, sample_ids, f"{field}_uncertainty", fo.Polylines, image[drawn], overlay
         )
 
     if len(predictions) and "embedding" in predictions.extras:
-        _add_similarity(dataset, field, predictions.extras["embedding"], image)
-    for name, column in views.summaries(shown, image, images, report).items():
+        samples = (
+            dataset.select(sample_ids, ordered=True) if len(sample_ids) < len(dataset) else dataset
+        )
+        _add_similarity(samples, field, predictions.extras["embedding"], image, sample_ids)
+    for name, column in views.summaries(results, images).items():
         declare(dataset, f"{field}_{name}", column)
-        dataset.set_values(f"{field}_{name}", to_values(column))
-    reading.save_description(dataset, field, predictions.metadata, hidden)
-    views.save_views(dataset, field, gt_field, shown)
+        by_sample = dict(zip(sample_ids, to_values(column), strict=True))
+        dataset.set_values(f"{field}_{name}", by_sample, key_field="id")
+    box_colour, outline_colour = _COLOURS[len(reading.prediction_fields(dataset)) % len(_COLOURS)]
+    set_colours(dataset, {field: box_colour, f"{field}_uncertainty": outline_colour})
+    reading.save_description(dataset, field, predictions.metadata, hidden, results.class_map)
+
+
+def set_colours(dataset: fo.Dataset, colours: dict[str, str]) -> None:
+    """Give fields their colours in the App, and leave the rest of its colour scheme alone."""
+    scheme = dataset.app_config.color_scheme or fo.ColorScheme(color_by="field")
+    others = [entry for entry in scheme.fields or () if entry["path"] not in colours]
+    scheme.fields = others + [{"path": path, "fieldColor": colours[path]} for path in colours]
+    dataset.app_config.color_scheme = scheme
+    dataset.save()
 
 
 def _outline_columns(distribution: BoxDistribution, image_sizes: np.ndarray) -> Columns:
@@ -163,63 +248,18 @@ def _outline_columns(distribution: BoxDistribution, image_sizes: np.ndarray) -> 
 
 
 def _add_similarity(
-    dataset: fo.Dataset, field: str, embedding: np.ndarray, image: np.ndarray
+    samples: Any, field: str, embedding: np.ndarray, image: np.ndarray, sample_ids: list[str]
 ) -> None:
     """Let the App sort objects by their likeness to a selected one. This loads no model."""
     from fiftyone import brain
 
-    by_sample = zip(dataset.values("id"), rows_by_group(image, len(dataset)), strict=True)
+    by_sample = zip(sample_ids, rows_by_group(image, len(sample_ids)), strict=True)
     vectors = {sample_id: embedding[rows] for sample_id, rows in by_sample if len(rows)}
     brain.compute_similarity(
-        dataset,
+        samples,
         patches_field=field,
         embeddings=vectors,
         brain_key=f"{field}_similarity",
         backend="sklearn",
         progress=False,
     )
-
-
-def _shown_columns(predictions: Predictions, score_threshold: float) -> Columns:
-    """Return the attributes that the App lists and that need no ground truth."""
-    columns = {
-        "label": predictions.class_name,
-        "confidence": predictions.score,
-        "kept": predictions.score >= score_threshold,
-    }
-    distribution, sigma = predictions.distribution, predictions.sigma
-    if distribution is not None and sigma is not None:
-        columns["entropy"] = distribution.entropy()
-        columns |= _by_edge("sigma", sigma)
-        # Until it is calibrated, a 90% region holds far fewer than 90% of real boxes.
-        if distribution.calibrated:
-            low, high = distribution.region_bounds(0.9)
-            columns |= _by_edge("low", low - predictions.mean)
-            columns |= _by_edge("high", high - predictions.mean)
-            columns["mean_half_width_90"] = (high - low).mean(1) / 2
-    if predictions.probs is not None:
-        is_softmax = predictions.metadata.activation == "softmax"
-        columns["class_entropy"] = class_entropy(predictions.probs, is_softmax)
-
-    parameters = {} if distribution is None else distribution.COLUMNS
-    for name, column in predictions.extras.items():
-        if column.ndim == 1 and name.isidentifier() and name not in parameters.values():
-            columns.setdefault(name, column)
-    return columns
-
-
-def _by_edge(prefix: str, values: np.ndarray) -> Columns:
-    """Split (N, 4) values into the columns `<prefix>_left` to `<prefix>_bottom`."""
-    return {f"{prefix}_{edge}": column for edge, column in zip(_EDGES, values.T, strict=True)}
-
-
-def _evaluation_columns(report: Report, kept: np.ndarray) -> Columns:
-    """Return the verdicts and scores of all N detections. `kept` masks those that have any."""
-    results = detection_results(report)
-    results["wrong"] = results["not_ignored"] & ~results["correct"]
-    columns = {"partition": np.where(kept, "ignored", "below_threshold").astype(object)}
-    columns |= {name: np.zeros(len(kept), bool) for name in ("wrong", "wrong_class")}
-    columns |= {name: np.full(len(kept), np.nan) for name in ("iou", "energy_score", "nll")}
-    for name, column in columns.items():
-        column[results["row"]] = results[name]
-    return columns

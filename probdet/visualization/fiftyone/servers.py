@@ -6,6 +6,7 @@ it reads its database's address on import.
 
 import atexit
 import contextlib
+import errno
 import importlib.util
 import json
 import logging
@@ -19,7 +20,11 @@ import webbrowser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+from filelock import FileLock
+
 from probdet.errors import InputError
+from probdet.files import writing
 
 if TYPE_CHECKING:
     import fiftyone as fo
@@ -27,10 +32,11 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 5151
 _START_SECONDS = 60
+_ANSWER_SECONDS = 15
 
 
 def connect() -> None:
-    """Use the user's database, or FiftyOne's own, or else start one until this process ends."""
+    """Use the user's database, or FiftyOne's own, or else one that probdet's processes share."""
     if (spec := importlib.util.find_spec("fiftyone")) is None:
         raise ModuleNotFoundError("No module named 'fiftyone'", name="fiftyone")
     config_file = Path(
@@ -52,17 +58,72 @@ def connect() -> None:
         any(Path(root).glob("db/bin/mongod*")) for root in spec.submodule_search_locations or ()
     )
     is_set_in_code = "fiftyone" in sys.modules and sys.modules["fiftyone"].config.database_uri
-    if not (setting("database_uri") or is_set_in_code or is_bundled):
-        folder = Path(setting("database_dir") or Path.home() / ".fiftyone/var/lib/probdet")
-        configure("database_uri", f"mongodb://{LOOPBACK}:{_start_database(folder)}")
+    folder = Path(setting("database_dir") or Path.home() / ".fiftyone/var/lib/probdet")
+    uri = setting("database_uri")
+    # A process that another of probdet's started has inherited the shared database's address.
+    is_inherited = uri is not None and uri == _running_database(folder)
+    if is_inherited or not (uri or is_set_in_code or is_bundled):
+        configure("database_uri", _join_database(folder.absolute()))
 
 
-def _start_database(folder: Path) -> int:
-    """Return the port of a database on `folder`: one that another process started, or a new one."""
+def _join_database(folder: Path) -> str:
+    """Return the address of the database on `folder`, and keep it running until this process ends.
+
+    Each process that uses the database has a file in `users/`. The first starts the server, and
+    the last to leave stops it.
+    """
+    with writing(folder):
+        (folder / "users").mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "users.lock"):
+        (folder / "users" / _identity(psutil.Process())).touch()
+        atexit.register(_leave_database, folder, os.getpid())
+        return _running_database(folder) or _start_database(folder)
+
+
+def _leave_database(folder: Path, user_pid: int) -> None:
+    """Stop the database on `folder`, unless another process still uses it."""
+    if os.getpid() != user_pid or not (folder / "users").is_dir():  # as in a forked worker
+        return
+    with FileLock(folder / "users.lock"):
+        for user in (folder / "users").iterdir():
+            if _living_process(user.name) in (None, psutil.Process()):
+                user.unlink()
+        if any((folder / "users").iterdir()) or not (folder / "server").is_file():
+            return
+        identity = (folder / "server").read_text()
+        if server := _living_process(identity):
+            server.terminate()
+        while _living_process(identity):
+            time.sleep(0.05)
+
+
+def _identity(process: psutil.Process) -> str:
+    """Return a process's number and its start, which differs if the number is used again."""
+    # Linux counts from the boot, whose time of day changes whenever the clock is set.
+    origin = psutil.boot_time() if psutil.LINUX else 0
+    return f"{process.pid}_{process.create_time() - origin:.2f}"
+
+
+def _living_process(identity: str) -> psutil.Process | None:
+    """Return the process that has this `_identity`, or None if it has ended."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        process = psutil.Process(int(identity.partition("_")[0]))
+        if _identity(process) == identity and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
+
+
+def _running_database(folder: Path) -> str | None:
+    """Return the address of the database that runs on `folder`, if one does."""
     port_file, lock = folder / "port", folder / "mongod.lock"  # a clean stop empties the lock
     locked = port_file.is_file() and lock.is_file() and lock.stat().st_size
-    if locked and _is_listening(int(port_file.read_text())):
-        return int(port_file.read_text())
+    if locked and _is_listening(port := int(port_file.read_text())):
+        return f"mongodb://{LOOPBACK}:{port}"
+    return None
+
+
+def _start_database(folder: Path) -> str:
+    """Start a database on `folder`, and return its address."""
     # FiftyOne never looks for `mongod` on the PATH itself.
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if (mongod := shutil.which("mongod", path=search)) is None:
@@ -70,61 +131,86 @@ def _start_database(folder: Path) -> int:
             "FiftyOne needs MongoDB. Install it with `conda install -c conda-forge mongodb`, or "
             "set FIFTYONE_DATABASE_URI."
         )
-    folder.mkdir(parents=True, exist_ok=True)
     port, log = _free_port(), folder / "mongod.log"
     with log.open("w") as output:
         command = [mongod, "--dbpath", str(folder), "--nounixsocket"]
         command += ["--bind_ip", LOOPBACK, "--port", str(port)]
-        # In its own session, so that Ctrl-C reaches us first and FiftyOne can finish writing.
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
-    atexit.register(_stop_database, server, os.getpid())
+        # In its own session, so that it outlives Ctrl-C and the terminal that started it.
+        server = psutil.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    (folder / "server").write_text(_identity(server))
     deadline = time.monotonic() + _START_SECONDS
     while not _is_listening(port):
         if server.poll() is not None or time.monotonic() > deadline:
             raise InputError(f"mongod did not start; see {log}.")
         time.sleep(0.05)
-    port_file.write_text(str(port))
-    return port
+    (folder / "port").write_text(str(port))
+    return f"mongodb://{LOOPBACK}:{port}"
 
 
-def _stop_database(server: subprocess.Popen, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # not in a forked worker
-        server.terminate()
-        server.wait()
+def check_port(port: int | None) -> None:
+    """Raise an InputError unless the App can listen on `port`. None stands for any port."""
+    if port is None:
+        return
+    if not 1 <= port <= 65535:
+        raise InputError(f"`port` must be from 1 to 65535, not {port}.")
+    try:  # FiftyOne would take over whatever App is there
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError as error:
+        state = "in use" if error.errno == errno.EADDRINUSE else "not open to you"
+        raise InputError(f"Port {port} is {state}; choose another `port`.") from None
 
 
 def serve(dataset: "fo.Dataset", port: int | None = None, browser: bool = True) -> None:
     """Show a dataset in the App until Ctrl-C.
 
     Args:
-        dataset: it opens on its saved overview, if it has one.
+        dataset: it opens on its first saved overview, if it has one.
         port: by default 5151, or a free one if that is in use.
         browser: whether to open the App in the user's browser.
+
+    Raises:
+        InputError: if the database stops, since the App would go on as if it saved tags.
     """
     import fiftyone as fo
 
-    if port and _is_listening(port):  # FiftyOne would take over whatever App is there
-        raise InputError(f"Port {port} is in use; choose another `port`.")
+    check_port(port)
     port = port or (_free_port() if _is_listening(_USUAL_PORT) else _USUAL_PORT)
-    overview = "predictions: overview"
-    view = dataset.load_saved_view(overview) if dataset.has_saved_view(overview) else dataset.view()
+    overviews = [name for name in dataset.list_saved_views() if name.endswith(": overview")]
+    view = dataset.load_saved_view(overviews[0]) if overviews else dataset.view()
     logging.getLogger("fiftyone").setLevel(logging.ERROR)  # it gives advice on remote sessions
-    session = fo.launch_app(dataset, view, address=LOOPBACK, port=port, remote=True)
     try:
+        fo.launch_app(dataset, view, address=LOOPBACK, port=port, remote=True)
         print(f"The App is at http://{LOOPBACK}:{port}. Stop it with Ctrl-C.", flush=True)
         if browser:
             webbrowser.open(f"http://{LOOPBACK}:{port}")
         with contextlib.suppress(KeyboardInterrupt):
-            session.wait(-1)
+            _watch_database()
     finally:
         _kill_app(port)
         fo.close_app()
 
 
+def _watch_database() -> None:
+    """Wait for as long as the database answers, and then raise an InputError."""
+    import pymongo
+    from fiftyone.core.odm import get_db_conn
+
+    while True:
+        time.sleep(1)
+        try:
+            with pymongo.timeout(_ANSWER_SECONDS):
+                get_db_conn().command("ping")
+        except pymongo.errors.PyMongoError:
+            raise InputError(
+                "FiftyOne's database has stopped, so the App can save no more tags. Run the "
+                "command again, and check the last ones that you made."
+            ) from None
+
+
 def _kill_app(port: int) -> None:
     """Kill the App, which would wait for ever on an open browser tab. It has no unsaved state."""
-    import psutil
-
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             if child.cmdline()[1:4] == ["main.py", "--port", str(port)]:
