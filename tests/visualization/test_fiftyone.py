@@ -244,8 +244,9 @@ def test_the_app_in_a_browser(page, predictions, tmp_path):
     """Its database was started by another process, which ends first."""
     gt = write_scenes(tmp_path / "images", 20, 4)
     listing = json.loads(gt.read_text())
-    Image.open(gt.parent / listing["images"][0]["file_name"]).save(gt.parent / "first.tif")
-    listing["images"][0]["file_name"] = "first.tif"
+    for image in listing["images"]:  # which no browser shows
+        Image.open(gt.parent / image["file_name"]).save(gt.parent / f"{image['id']}.tif")
+        image["file_name"] = f"{image['id']}.tif"
     gt.write_text(json.dumps(listing))
     mixed = predictions.with_distribution(
         lopsided_mixture(predictions.mean, np.full(len(predictions), 0.3))
@@ -284,6 +285,8 @@ def look_at_the_app(page, address, predictions):
 
     page.goto(page.url.partition("?")[0] + "?view=predictions-patches-by-uncertainty")
     page.wait_for_selector(f"[data-cy=entry-counts]:has-text('{len(predictions)} patches')")
+    overlay_pixels()
+    assert page.locator("[data-cy=looker-error-info]").count() == 0
     page.locator("[data-cy=looker]").first.click()
     canvas = page.locator("[data-cy=modal] canvas").first
     deadline = time.monotonic() + 30

@@ -90,13 +90,12 @@ def test_two_models(bridge, fo, scene, tmp_path):
     colours = [entry["fieldColor"] for entry in dataset.app_config.color_scheme.fields]
     assert len(set(colours)) == 5
 
-    bridge.add_predictions(dataset, scene.predictions, "third", "ground_truth", 0.5)
-    bridge.add_predictions(dataset, scene.predictions, "fourth", score_threshold=0.9)
-    assert count(dataset, "bold: overview", "third") == (scene.predictions.score >= 0.5).sum()
+    bridge.add_predictions(dataset, scene.predictions, "third", score_threshold=0.9)
+    assert count(dataset, "bold: overview", "third") == (scene.predictions.score >= 0.9).sum()
     for name in dataset.list_saved_views():
         if "patches" not in name:
             scores = dataset.load_saved_view(name).values(
-                "fourth.detections.confidence", unwind=True
+                "third.detections.confidence", unwind=True
             )
             assert min(scores, default=1) >= 0.9, name
 

@@ -83,9 +83,8 @@ def write_labels(
         if len(bson.encode(first)) * max(map(len, rows)) > _MAX_DOCUMENT_BYTES:
             raise _too_many_labels(dataset, sample_ids, rows, field)
     dataset.add_sample_field(field, fo.EmbeddedDocumentField, embedded_doc_type=kind)
-    for name, column in columns.items():
-        if column.ndim == 1 and name not in _BUILT_IN:
-            declare(dataset, f"{field}.{list_name}.{name}", column)
+    listed = [name for name in columns if columns[name].ndim == 1 and name not in _BUILT_IN]
+    declare(dataset, {f"{field}.{list_name}.{name}": columns[name] for name in listed})
 
     for start in progress(range(0, len(rows), _IMAGES_PER_WRITE), f"Loading {field}", unit="block"):
         block = slice(start, start + _IMAGES_PER_WRITE)
@@ -114,9 +113,11 @@ def _too_many_labels(
     )
 
 
-def declare(dataset: fo.Dataset, path: str, column: np.ndarray) -> None:
-    """Add a field of the column's type to the schema, so that the App can filter by it."""
-    dataset.add_sample_field(path, _FIELD_TYPES[column.dtype.kind])
+def declare(dataset: fo.Dataset, columns: Columns) -> None:
+    """Add fields of these paths and types to the schema, so that the App can filter by them."""
+    schema = {path: _FIELD_TYPES[column.dtype.kind]() for path, column in columns.items()}
+    # The public `add_sample_field` reloads the dataset and its saved views for each field.
+    dataset._merge_sample_field_schema(schema)
 
 
 def to_values(column: np.ndarray) -> list[Any]:

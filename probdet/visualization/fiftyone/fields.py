@@ -218,10 +218,13 @@ def write_predictions(
             dataset.select(sample_ids, ordered=True) if len(sample_ids) < len(dataset) else dataset
         )
         _add_similarity(samples, field, predictions.extras["embedding"], image, sample_ids)
-    for name, column in views.summaries(results, images).items():
-        declare(dataset, f"{field}_{name}", column)
+    summaries = {
+        f"{field}_{name}": column for name, column in views.summaries(results, images).items()
+    }
+    declare(dataset, summaries)
+    for name, column in summaries.items():
         by_sample = dict(zip(sample_ids, to_values(column), strict=True))
-        dataset.set_values(f"{field}_{name}", by_sample, key_field="id")
+        dataset.set_values(name, by_sample, key_field="id")
     box_colour, outline_colour = _COLOURS[len(reading.prediction_fields(dataset)) % len(_COLOURS)]
     set_colours(dataset, {field: box_colour, f"{field}_uncertainty": outline_colour})
     reading.save_description(dataset, field, predictions.metadata, hidden, results.class_map)

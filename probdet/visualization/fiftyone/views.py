@@ -178,7 +178,9 @@ def cut_in_saved_views(dataset: fo.Dataset, field: str) -> None:
 def _patches(dataset: fo.Dataset, field: str, shown: Columns) -> fo.DatasetView:
     """Return the kept detections as patches, by falling box entropy or else by rising score."""
     # Patches would copy their images' tags. Without those, any tag on a patch is the user's.
-    patches = dataset.filter_labels(field, _KEPT).set_field("tags", []).to_patches(field)
+    untagged = dataset.filter_labels(field, _KEPT).set_field("tags", [])
+    previews = [name for name in dataset.app_config.media_fields if name != "filepath"]
+    patches = untagged.to_patches(field, other_fields=previews or None)
     if "entropy" in shown:
         return patches.sort_by(f"{field}.entropy", reverse=True)
     return patches.sort_by(f"{field}.confidence")
