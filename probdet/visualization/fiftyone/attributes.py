@@ -84,7 +84,11 @@ def evaluated(
     The arguments are those of `probdet.evaluate` and `probdet.data.align`.
     """
     corrections, options = split_options(options)
-    joining = {"images": images, "class_map": class_map, "where_needed": where_needed}
+    joining: dict[str, Any] = {
+        "images": images,
+        "class_map": class_map,
+        "where_needed": where_needed,
+    }
     aligned = align(gt, predictions, keep_fitted=keep_fitted, **joining, **corrections)
     report = evaluate_aligned(
         aligned, aligned.predictions, score_threshold=score_threshold, **options

@@ -57,7 +57,8 @@ def read_inputs(
         raise InputError("Give one `score_threshold`, or one for each prediction file.")
     thresholds *= len(models) // len(thresholds)
 
-    truth, notes = None, []
+    truth = None
+    notes: list[str] = []
     if gt is not None:
         truth = read_ground_truth(
             gt, **{key: options[key] for key in _GT_OPTIONS if key in options}

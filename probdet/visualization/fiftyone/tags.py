@@ -156,7 +156,7 @@ def _places(tags: set[Tag], source: fo.Dataset, dataset: fo.Dataset) -> dict[Tag
     labelled = {tag.sample_id for tag in tags if tag.field} & set(samples)
     old = _labels(source, labelled)
     new = _labels(dataset, {samples[sample_id] for sample_id in labelled})
-    counterparts = {}
+    counterparts: dict[str, _Label] = {}
     for sample_id in labelled:
         for role, labels in old[sample_id].items():
             counterparts |= _match_labels(labels, new[samples[sample_id]].get(role, []))
@@ -187,7 +187,7 @@ def _labels(dataset: fo.Dataset, sample_ids: set[str]) -> dict[str, dict[str, li
     A model's field is named otherwise once it is shown beside another, so models share a role.
     """
     labels: dict[str, dict[str, list[_Label]]] = {key: defaultdict(list) for key in sample_ids}
-    roles = {}
+    roles: dict[str, str] = {}
     for field in prediction_fields(dataset):
         roles |= {field: "detections", f"{field}_uncertainty": "outlines"}
     samples = dataset.select(list(sample_ids))
@@ -279,7 +279,7 @@ def _saved_patches(dataset: fo.Dataset) -> dict[str, fo.DatasetView]:
 
 def _patch_tags(dataset: fo.Dataset) -> set[Tag]:
     """Return the tags on patches themselves, which FiftyOne keeps in the saved view alone."""
-    tags = set()
+    tags: set[Tag] = set()
     for field, patches in _saved_patches(dataset).items():
         columns = patches.match({"tags.0": {"$exists": True}}).values(["sample_id", "id", "tags"])
         for sample_id, label_id, texts in zip(*columns, strict=True):
