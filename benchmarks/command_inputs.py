@@ -18,10 +18,22 @@ from probdet.structures.coco_classes import COCO_CLASSES
 _POSES = [(polar, azimuth) for polar in (45, 90) for azimuth in range(0, 360, 36)]
 
 
-def detections(images: int) -> None:
-    gt, found = make_workload(images, seed=11)
+def detections(images: int, shape: str = "usual") -> None:
+    """Write 100 detections for each of `images`. Only "plain" ones are a JSON list."""
+    sizes = {
+        "dense": {"images": images // 10, "objects": 500, "detections": 1000},
+        "one-class": {"classes": 1},
+        "1200-classes": {"classes": 1200},
+    }
+    gt, predictions = make_workload(**{"images": images} | sizes.get(shape, {}), seed=11)
+    if shape == "plain":
+        predictions = predictions.replace(covariance=None, probs=None, metadata=Metadata())
+    if shape == "string-ids":
+        as_text = np.frompyfunc("frame_{:08x}".format, 1, 1)
+        gt = gt.replace(images=gt.images.replace(id=as_text(gt.images.id)))
+        predictions = predictions.replace(image_id=as_text(predictions.image_id))
     coco.write(gt, "gt.json")
-    write_predictions(found, "found.parquet")
+    write_predictions(predictions, "results.json" if shape == "plain" else "results.parquet")
 
 
 def scenes(count: int) -> None:

@@ -1,12 +1,14 @@
 """Each command and its Python form, on a small and a large input, with peak memory.
 
-    python benchmarks/commands.py DEMO_FOLDER [GROUP ...]
+    python benchmarks/commands.py [GROUP ...] [--demo FOLDER] [--shapes SHAPE ...] [--sizes N ...]
 
-DEMO_FOLDER is what `probdet demo` wrote. The Python time leaves out imports and, where the function
-takes or gives objects, their files. The floor is a process that only imports the libraries that
-the job cannot do without, reads the command's inputs and writes as many bytes as it did.
+The group "scenes" needs the folder that `probdet demo` wrote, and --shapes are those of the group
+"detections". The Python time leaves out imports and, where the function takes or gives objects,
+their files. The floor is a process that only imports the libraries that the job cannot do without,
+reads the command's inputs and writes as many bytes as it did.
 """
 
+import argparse
 import contextlib
 import os
 import shlex
@@ -14,10 +16,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from timing import run_process
+from timing import cache_bytecode, run_process
 
 
 class Job(NamedTuple):
@@ -34,9 +37,10 @@ class Group(NamedTuple):
     jobs: list[Job]
 
 
-FILES = "gt = read_ground_truth('gt.json'); found = read_predictions('found.parquet')"
+SHAPES = ("usual", "plain", "dense", "one-class", "1200-classes", "string-ids")
+FILES = "gt = read_ground_truth('gt.json'); results = read_predictions('{results}')"
 CALIBRATION = f"{FILES}; calibration = probdet.Calibration.load('c.json')"
-CALIBRATED = f"{CALIBRATION}; q = calibration.apply(found)"
+CALIBRATED = f"{CALIBRATION}; q = calibration.apply(results)"
 PREDICTOR = "p = probdet.Predictor.load('model'); gt = read_ground_truth('gt.json')"
 VIEWS = "from probdet.retrieval import *; views = read_predictions('views.parquet')"
 EMBEDDED = f"{VIEWS}; embedded = read_predictions('e.parquet')"
@@ -44,24 +48,24 @@ DETECTRON2, TORCH = "detectron2.modeling", "torch"
 
 GROUPS = {
     "detections": Group(
-        (100, 5000),
+        (500, 5000),
         [
-            Job("evaluate gt.json found.parquet", "probdet.evaluate(gt, found)", FILES),
+            Job("evaluate gt.json {results}", "probdet.evaluate(gt, results)", FILES),
             Job(
-                "evaluate gt.json found.parquet --html r.html",
-                "write_html(probdet.evaluate(gt, found), 'r.html')",
+                "evaluate gt.json {results} --html r.html",
+                "write_html(probdet.evaluate(gt, results), 'r.html')",
                 f"{FILES}; from probdet.visualization.html import write_html",
                 "matplotlib.figure",
             ),
-            Job("convert found.parquet a.json", "write_predictions(found, 'b.json')", FILES),
+            Job("convert {results} a.parquet", "write_predictions(results, 'b.parquet')", FILES),
             Job(
-                "calibrate fit gt.json found.parquet --out c.json",
-                "probdet.Calibration.fit(gt, found)",
+                "calibrate fit gt.json {results} --out c.json",
+                "probdet.Calibration.fit(gt, results)",
                 FILES,
             ),
             Job(
-                "calibrate apply c.json found.parquet --out q.parquet",
-                "calibration.apply(found)",
+                "calibrate apply c.json {results} --out q.parquet",
+                "calibration.apply(results)",
                 CALIBRATION,
             ),
             Job(
@@ -70,13 +74,14 @@ GROUPS = {
                 f"{CALIBRATED}; from probdet.calibration.risk import risk_coverage",
             ),
             Job(
-                "certify gt.json found.parquet --target-precision 0.3 --out k.json",
-                "probdet.certify(gt, found, 0.3)",
+                "certify gt.json {results} --out k.json",
+                "probdet.certify(gt, results)",
                 FILES,
             ),
+            Job("drift c.json {results}", "probdet.drift(calibration, results)", CALIBRATION),
             Job(
-                "compare gt.json found.parquet q.parquet",
-                "probdet.compare(gt, [found, q])",
+                "compare gt.json {results} q.parquet",
+                "probdet.compare(gt, [results, q])",
                 CALIBRATED,
             ),
         ],
@@ -173,7 +178,8 @@ GROUPS = {
             Job(
                 "multiview fuse m.json views.parquet",
                 "recognise(PairModel.load('m.json'), views)",
-                f"{VIEWS}; from probdet.multiview.observer import PairModel, recognise",
+                f"{VIEWS}; from probdet.multiview.observer import recognise; "
+                "from probdet.multiview import PairModel",
             ),
         ],
     ),
@@ -198,8 +204,10 @@ def files_in(*paths: Path) -> set[Path]:
     return {file for path in paths for file in (path, *path.rglob("*")) if file.is_file()}
 
 
-def measure(job: Job, size: int) -> None:
-    command, setup = (text.format(tenth=max(size // 10, 10)) for text in (job.command, job.setup))
+def measure(job: Job, size: int, shape: str) -> None:
+    results = "results.json" if shape == "plain" else "results.parquet"
+    values = {"tenth": max(size // 10, 10), "results": results}
+    command, setup = (text.format(**values) for text in (job.command, job.setup))
     words, before = shlex.split(command), files_in(Path())
     inputs = files_in(*map(Path, words))
     seconds, memory = run_process(sys.executable, "-m", "probdet", *words)
@@ -208,22 +216,47 @@ def measure(job: Job, size: int) -> None:
     Path("floor").unlink()
     printed = subprocess.check_output([sys.executable, "-c", TIMED.format(setup, job.python)])
     cells = f"{seconds:.1f} s, {memory:.2f} GB", f"{float(printed.split()[-1]):.2f} s"
-    print(command[:50], size, *cells, f"floor {floor:.1f} s", sep=" | ", flush=True)
+    print(
+        command[:50],
+        f"{size} {shape}".strip(),
+        *cells,
+        f"floor {floor:.1f} s",
+        sep=" | ",
+        flush=True,
+    )
 
 
-def main(demo: Path, names: list[str]) -> None:
-    for name in names or GROUPS:
-        for size in GROUPS[name].sizes:
-            with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as database:
-                os.environ["FIFTYONE_DATABASE_DIR"] = database
-                # In another process, since a child's peak memory starts from its parent's.
-                make = f"import os, command_inputs as c; os.chdir({folder!r}); c.{name}({size})"
-                subprocess.run([sys.executable, "-c", make], cwd=Path(__file__).parent, check=True)
-                shutil.copy(demo / "model_final.pth", Path(folder) / "model")
-                with contextlib.chdir(folder):
-                    for job in GROUPS[name].jobs:
-                        measure(job, size)
+def run_group(name: str, size: int, shape: str, demo: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as database:
+        os.environ["FIFTYONE_DATABASE_DIR"] = database
+        # In another process, since a child's peak memory starts from its parent's.
+        arguments = (size, shape) if shape else (size,)
+        make = f"import os, command_inputs as c; os.chdir({folder!r}); c.{name}{arguments}"
+        subprocess.run([sys.executable, "-c", make], cwd=Path(__file__).parent, check=True)
+        if demo:
+            shutil.copy(demo / "model_final.pth", Path(folder) / "model")
+        with contextlib.chdir(folder):
+            for job in GROUPS[name].jobs:
+                measure(job, size, shape)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--demo", type=Path, metavar="FOLDER")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES[:1])
+    parser.add_argument("--sizes", nargs="+", type=int, metavar="N")
+    args = parser.parse_args()
+    names = args.groups or list(GROUPS)
+    if not set(names) <= set(GROUPS) or ("scenes" in names and not args.demo):
+        parser.error(f"give any of {', '.join(GROUPS)}; and --demo for scenes")
+    with tempfile.TemporaryDirectory() as cache:
+        cache_bytecode(cache)
+        for name in names:
+            shapes = args.shapes if name == "detections" else [""]
+            for shape, size in product(shapes, args.sizes or GROUPS[name].sizes):
+                run_group(name, size, shape, args.demo)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    main()

@@ -1,94 +1,148 @@
-"""`probdet evaluate` against tools that compute AP alone, as whole processes; and how it scales.
+"""`probdet evaluate` against ultrafast-pycocotools' AP alone, as whole processes; and its memory.
 
-python benchmarks/evaluation.py [--scaling]
+    python benchmarks/evaluation.py DATA [--images N] [--repeats N]
+    python benchmarks/evaluation.py --memory
+
+docs/benchmarks.md describes DATA. --memory needs 10 GB of disk.
 """
 
 import argparse
 import multiprocessing
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
-from typing import Any
 
-from timing import median_processes
+from timing import cache_bytecode, median_processes, run_process
 
-EVALUATE = [sys.executable, "-m", "probdet", "evaluate"]
+PROBDET = [sys.executable, "-m", "probdet"]
 PEER = """import sys
-from {} import COCO, COCOeval
+from ultrafast_pycocotools import COCO, COCOeval
 gt = COCO(sys.argv[1])
 e = COCOeval(gt, gt.loadRes(sys.argv[2]), "bbox")
 e.evaluate(); e.accumulate(); e.summarize()"""
-
-SCALING: dict[str, dict[str, int]] = {
-    "5,000 images": {"images": 5000},
-    "50,000 images": {"images": 50_000},
-    "1,200 classes": {"images": 5000, "classes": 1200},
-    "20 objects and 40 detections per image": {"images": 12_500, "objects": 20, "detections": 40},
-    "2,000 objects and 4,000 detections per image": {
-        "images": 125,
-        "objects": 2000,
-        "detections": 4000,
-    },
-}
+DETECTORS = ("yolo", "faster_rcnn", "retinanet")
+MEMORY_COMMANDS = (
+    "evaluate gt.json large.parquet",
+    "convert large.parquet out.parquet",
+    "certify gt.json large.parquet --out certificate.json",
+    "calibrate apply calibration.json large.parquet --out out.parquet",
+)
 
 
-def _write(folder: Path, suffixes: tuple[str, ...], sizes: dict[str, Any]) -> None:
+def in_new_process(function: Callable[..., None], *arguments: object) -> None:
+    """Keep this process small, since a child's peak memory starts from its parent's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(function, arguments)
+
+
+def write_inputs(images: int) -> None:
+    """Write the same detections as plain results, with Gaussians and with mixtures."""
+    import msgspec
     from workload import make_workload
 
-    from probdet.data import write_predictions
+    import probdet
     from probdet.data.formats import coco
+    from probdet.structures.boxes import to_xywh
 
-    gt, predictions = make_workload(**sizes)
-    coco.write(gt, folder / "gt.json")
-    for suffix in suffixes:
-        write_predictions(predictions, folder / f"found.{suffix}")
+    gt, predictions = make_workload(images)
+    coco.write(gt, "gt.json")
+    for name in ("gaussian.json", "gaussian.parquet"):
+        probdet.write_predictions(predictions, name)
+    columns = {
+        "image_id": predictions.image_id.tolist(),
+        "category_id": predictions.category_id.tolist(),
+        "bbox": to_xywh(predictions.mean).round(2).tolist(),
+        "score": predictions.score.round(5).tolist(),
+    }
+    records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    Path("plain.json").write_bytes(msgspec.json.encode(records))
+
+    # Without covariances to learn from, a calibration gives mixtures.
+    few_gt, few = make_workload(300, seed=1)
+    calibration = probdet.Calibration.fit(few_gt, few.replace(covariance=None))
+    mixtures = calibration.apply(predictions).distribution
+    probdet.write_predictions(predictions.with_distribution(mixtures), "mixture.parquet")
+    assert probdet.read_predictions("mixture.parquet").metadata.family == "edge_mixture"
 
 
-def write(folder: Path, suffixes: tuple[str, ...], sizes: dict[str, Any]) -> None:
-    """In another process, since a child's peak memory starts from its parent's."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(_write, (folder, suffixes, sizes))
+def against_peer(data: Path, images: int, repeats: int) -> None:
+    def evaluate(*files: object) -> list[object]:
+        return [*PROBDET, "evaluate", *files]
 
+    def peer(*files: object) -> list[object]:
+        return [sys.executable, "-c", PEER, *files]
 
-def against_peers(folder: Path, images: int) -> None:
-    write(folder, ("json", "parquet"), {"images": images})
-    gt, json = folder / "gt.json", folder / "found.json"
-    peers = ("ultrafast_pycocotools", "hotcoco")
+    in_new_process(write_inputs, images)
     jobs = {
-        f"{name}, AP from JSON": [sys.executable, "-c", PEER.format(name), gt, json]
-        for name in peers
+        "peer, plain": peer("gt.json", "plain.json"),
+        "plain": evaluate("gt.json", "plain.json"),
+        "peer, JSON": peer("gt.json", "gaussian.json"),
+        "JSON": evaluate("gt.json", "gaussian.json"),
+        "Parquet": evaluate("gt.json", "gaussian.parquet"),
+        "mixtures": evaluate("gt.json", "mixture.parquet"),
     }
-    jobs |= {
-        f"probdet from {kind}": [*EVALUATE, gt, json.with_suffix(f".{kind.lower()}")]
-        for kind in ("Parquet", "JSON")
-    }
-    results = median_processes(jobs, repeats=3)
-    best = min(seconds for name, (seconds, _) in results.items() if "AP" in name)
-    print(f"\n{images} images, {json.stat().st_size / 1e6:.0f} MB of JSON")
-    for name, (seconds, memory) in results.items():
-        print(f"  {name:38} {seconds:6.2f} s {memory:5.2f} GB  {seconds / best:5.2f} x peer")
+    baselines = {"plain": "peer, plain", "JSON": "peer, JSON", "Parquet": "peer, JSON"}
+    baselines["mixtures"] = "Parquet"
+    for name in DETECTORS:
+        files = data / "coco_val/test.json", data / f"coco_val/results/{name}_test.json"
+        jobs |= {f"peer, {name}": peer(*files), name: evaluate(*files)}
+        baselines[name] = f"peer, {name}"
+    results = median_processes(jobs, repeats)
+    print(f"{100 * images} generated detections, then real results")
+    for name, baseline in baselines.items():
+        (seconds, memory), (baseline_seconds, _) = results[name], results[baseline]
+        ratio = f"{seconds / baseline_seconds:.2f} x {baseline} ({baseline_seconds:.2f} s)"
+        print(f"  {name:12} {seconds:5.2f} s {memory:5.2f} GB  {ratio}")
 
 
-def scaling(folder: Path) -> None:
-    for name, sizes in SCALING.items():
-        write(folder, ("parquet",), sizes)
-        files = folder / "gt.json", folder / "found.parquet"
-        seconds, memory = median_processes({name: [*EVALUATE, *files]}, repeats=1)[name]
-        size = files[1].stat().st_size / 1e9
-        print(f"  {name:46} {size:5.2f} GB file {seconds:6.2f} s {memory:5.2f} GB")
+def write_large_inputs() -> None:
+    """Write 20,000 images x 100 detections x 600 classes, as 20 copies of 1,000 images."""
+    import numpy as np
+    from workload import make_workload
+
+    import probdet
+    from probdet.data.formats import coco
+    from probdet.data.io import in_parts
+    from probdet.structures import GroundTruth, Images
+
+    gt, predictions = make_workload(1000, classes=600)
+    probdet.Calibration.fit(gt, predictions).save("calibration.json")
+    copies, stride = range(20), gt.images.id.max() + 1
+    ids = np.concatenate([gt.images.id + copy * stride for copy in copies]).tolist()
+    sides = np.resize(gt.images.width, len(ids)).tolist()
+    images = Images.of(ids, [f"copy_{key}.jpg" for key in ids], sides, sides)
+    parts = [gt.replace(images=images, image=gt.image + 1000 * copy) for copy in copies]
+    coco.write(GroundTruth.concatenate(parts), "gt.json")
+    shifted = (predictions.replace(image_id=predictions.image_id + n * stride) for n in copies)
+    probdet.write_predictions(
+        (part for copy in shifted for part in in_parts(copy)), "large.parquet"
+    )
+
+
+def memory() -> None:
+    in_new_process(write_large_inputs)
+    for command in MEMORY_COMMANDS:
+        Path("out.parquet").unlink(missing_ok=True)
+        seconds, gigabytes = run_process(*PROBDET, *command.split())
+        print(f"  {command:66} {seconds:5.1f} s {gigabytes:5.2f} GB", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--scaling", action="store_true", help="needs 3 GB of disk and 10 GB of memory"
-    )
+    part = parser.add_mutually_exclusive_group(required=True)
+    part.add_argument("data", nargs="?", type=lambda path: Path(path).resolve())
+    part.add_argument("--memory", action="store_true")
+    parser.add_argument("--images", type=int, default=5000)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if args.scaling:
-            scaling(Path(folder))
-        for images in () if args.scaling else (100, 5000):
-            against_peers(Path(folder), images)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        cache_bytecode(folder)
+        if args.memory:
+            memory()
+        else:
+            against_peer(args.data, args.images, args.repeats)
 
 
 if __name__ == "__main__":

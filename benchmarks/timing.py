@@ -25,6 +25,12 @@ def _wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
+def cache_bytecode(folder: str) -> None:
+    """Let the processes to come keep compiled modules, as every installed package has them."""
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ["PYTHONPYCACHEPREFIX"] = folder
+
+
 def run_process(*command: object) -> tuple[float, float]:
     """Seconds and peak gigabytes of a whole process."""
     start = time.perf_counter()
