@@ -108,6 +108,7 @@ def write_large_inputs() -> None:
     from probdet.structures import GroundTruth, Images
 
     gt, predictions = make_workload(1000, classes=600)
+    gt = gt[~gt.crowd]  # or a rare class would have nothing else
     probdet.Calibration.fit(gt, predictions).save("calibration.json")
     copies, stride = range(20), gt.images.id.max() + 1
     ids = np.concatenate([gt.images.id + copy * stride for copy in copies]).tolist()

@@ -30,6 +30,7 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 _TINY = 1e-300
 _ROWS_PER_BLOCK = 256  # whose quadrature nodes stay in the processor's cache
 _ENTROPY_NODES, _ENTROPY_DRAWS = 6, 12
+_LEAST_SINGLE_NODE = 0.01
 _REACHES = np.geomspace(1, 14, 10, dtype=np.float32)
 _PRICE_OF_A_MISS, _SOFTNESS = 100, 0.3  # in units of reach
 
@@ -324,10 +325,13 @@ def _energy_score(mixture: Components, error: np.ndarray) -> np.ndarray:
         score += regime_weight[m] * _mean_norm(weight[:, m], shift[:, m] - error, variance[:, m])
 
     # X - X' is a mixture over pairs: weights multiply, shifts subtract and variances add.
-    first, second = np.indices((len(weight), len(weight))).reshape(2, -1)
     for m, other in combinations_with_replacement(regimes, 2):
+        count = np.ones((len(weight), len(weight)))
+        if m == other:  # a pair then counts as its reverse does
+            count = np.triu(count) + np.triu(count, 1)
+        first, second = count.nonzero()
         distance = _mean_norm(
-            weight[first, m] * weight[second, other],
+            count[first, second, None, None] * weight[first, m] * weight[second, other],
             shift[first, m] - shift[second, other],
             variance[first, m] + variance[second, other],
         )
@@ -340,12 +344,25 @@ def _mean_norm(weight: np.ndarray, shift: np.ndarray, variance: np.ndarray) -> n
     square = shift * shift
     # Near E|Z| itself. The root mean square would put the nodes at a rare, wide component.
     scale = np.einsum("ken,ken->n", weight, np.sqrt(square + variance)) / 2
-    t = NODES[:, None, None] / scale**2
-    transform = np.zeros((len(NODES), *weight.shape[1:]))
+    relative = weight, square / scale**2, variance / scale**2
+    # Only where the transform is very near 1 does single precision lose its distance from 1.
+    low, high = np.split(NODES, [NODES.searchsorted(_LEAST_SINGLE_NODE)])
+    single = (array.astype(np.float32) for array in (high, *relative))
+    transform = np.concatenate([_transform(low, *relative), _transform(*single)])
+    return scale * expected_norm(1 - transform.T)
+
+
+def _transform(
+    nodes: np.ndarray, weight: np.ndarray, square: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """Return E exp(-t |Z|^2) for each t of `nodes`, as (nodes, N). `square` is the shift's."""
+    t = nodes[:, None, None]
+    by_edge = np.zeros((len(nodes), *weight.shape[1:]), nodes.dtype)
     for share, shift_squared, spread in zip(weight, square, variance, strict=True):
         damping = 1 / (1 + 2 * spread * t)
-        transform += share * np.sqrt(damping) * np.exp(-shift_squared * t * damping)
-    return scale * expected_norm(1 - transform.prod(1).T)
+        exponent = np.maximum(-shift_squared * t * damping, -20)  # underflow is slow
+        by_edge += share * np.sqrt(damping) * np.exp(exponent)
+    return by_edge.prod(1)
 
 
 def _entropy(mixture: Components) -> np.ndarray:
@@ -386,8 +403,17 @@ def _regime_information(mixture: Components) -> np.ndarray:
     choices, positions = np.random.default_rng(0).permuted(strata, axis=2).mT[..., None]
     edge, row = np.arange(4)[:, None], np.arange(mixture.weight.shape[-1])
     information = entr(mixture.regime_weight).sum(0)
-    for regime, share in enumerate(mixture.regime_weight):
+    # Single precision is plenty here, and several times as fast.
+    regime_weight, weight, shift, sigma = (array.astype(np.float32) for array in mixture)
+    with np.errstate(divide="ignore"):  # a weight may be 0
+        log_regime, log_height = np.log(regime_weight), np.log(weight / sigma)
+    for regime, share in enumerate(regime_weight):
         chosen = _choose(mixture.weight[:, regime, None], choices), regime, edge, row
-        for error in mixture.shift[chosen] + mixture.sigma[chosen] * normal_quantile(positions):
-            information -= share * entr(mixture.posterior(error)[1]).sum(0) / _ENTROPY_DRAWS
+        errors = shift[chosen] + sigma[chosen] * normal_quantile(positions).astype(np.float32)
+        z = (errors - shift[:, :, None]) / sigma[:, :, None]  # (K, M, draws, 4, N)
+        logs = log_height[:, :, None] - z * z / 2
+        peak = logs.max(0)
+        by_edge = peak + np.log(np.exp((logs - peak).clip(min=-60)).sum(0))
+        posterior = _log_sum(log_regime[:, None] + by_edge.sum(2))[1]
+        information -= share * entr(posterior).sum(0).mean(0)
     return information

@@ -3,8 +3,8 @@
 A resample is a column of weights (I, B): how often each of the I images was drawn.
 """
 
+import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,12 @@ def running(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
     """Do `operation.accumulate` in place. On wide rows a loop is several times as fast."""
     if rows.shape[1] < _WIDE:
         return operation.accumulate(rows, out=rows)
-    for previous, row in pairwise(rows):
-        operation(previous, row, out=row)
+    # First within runs of rows and then from run to run, so that the calls are few and large.
+    length = max(math.isqrt(len(rows)), 1)
+    for place in range(1, length):
+        later = rows[place::length]
+        operation(rows[place - 1 :: length][: len(later)], later, out=later)
+    for start in range(length, len(rows), length):
+        run = rows[start : start + length]
+        operation(rows[start - 1], run, out=run)
     return rows

@@ -32,27 +32,26 @@ class ResampledReport:
         self._others = _challenge_ap(detections) | _means(report, rows)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        ap = np.array([at_tau(weights) for at_tau in self._by_tau])
+        ap = self._by_tau(weights)
         others = {name: statistic(weights) for name, statistic in self._others.items()}
         return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
 
 
-def _coco_ap(detections: AlignedDetections, limit: int) -> list[Statistic]:
+def _coco_ap(detections: AlignedDetections, limit: int) -> AveragePrecision:
     ranked = rank_by_class(detections, image_rank(detections.gt)[detections.image])
     objects = objects_to_find(detections.gt)
-    return [
-        AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
-        for not_ignored, correct, _ in match_greedily_at(detections, COCO_TAUS, limit)
-    ]
+    verdicts = [each[:2] for each in match_greedily_at(detections, COCO_TAUS, limit)]
+    not_ignored, correct = np.stack(verdicts, 1)
+    return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
 
 
 def _challenge_ap(detections: AlignedDetections) -> dict[str, Statistic]:
     if not detections.gt.rules.challenge_ap or detections.gt.rules.verified_labels_missing:
         return {}
     ranked, objects = rank_by_class(detections, detections.row), with_ancestors(detections.gt)
-    not_ignored, correct = challenge_verdicts(detections)
+    not_ignored, correct = np.array(challenge_verdicts(detections))[:, None]
     ap = AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
-    return {"challenge_AP": ap}
+    return {"challenge_AP": lambda weights: ap(weights)[0]}
 
 
 def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
