@@ -134,7 +134,7 @@ def id_array(ids: Sequence[Any], where: str = "ids") -> np.ndarray:
         return np.array(ids, dtype=object)
     if kinds <= {int} or (kinds <= {int, float} and all(value % 1 == 0 for value in ids)):
         try:
-            return np.array(ids, dtype=np.int64)
+            return np.fromiter(ids, np.int64, len(ids))
         except OverflowError:
             raise InputError(f"{where} do not fit in 64 bits; write them as strings.") from None
     examples = " and ".join(map(repr, {type(value): value for value in ids}.values()))

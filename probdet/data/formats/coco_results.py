@@ -177,6 +177,7 @@ class _Fields:
         self._path, self._spelling = path, _spelling(first_record)
         self._parser = simdjson.Parser()
         self._layout = _layout(self._respelled(first_record), path)
+        self._absent = [name for name in _OPTIONAL if name not in self._layout]
         names = (*ID_COLUMNS, *_OPTIONAL, *self._layout)
         self._key = {name: self._spelling.get(name, name) for name in names}
         # A key need not be a valid name in Python, and may stand for two fields.
@@ -184,19 +185,29 @@ class _Fields:
 
     def record_type(self) -> type:
         """Return a struct of these fields, in which arrays stay text for `number_rows`."""
-        arrays = {self._key[name] for name, (shape, _) in self._layout.items() if shape}
-        unused = set(_OPTIONAL) - set(self._layout)
+        types: dict[str, Any] = dict.fromkeys(self._attribute, Any)
+        types |= {
+            self._key[name]: msgspec.Raw for name, (shape, _) in self._layout.items() if shape
+        }
+        types |= dict.fromkeys(self._absent, None)
         fields: list[Any] = []
         for key, attribute in self._attribute.items():
-            field = msgspec.field(name=key, default=None if key in unused else msgspec.NODEFAULT)
-            fields.append((attribute, msgspec.Raw if key in arrays else Any, field))
+            default = None if key in self._absent else msgspec.NODEFAULT
+            fields.append((attribute, types[key], msgspec.field(name=key, default=default)))
         return msgspec.defstruct("Record", fields, kw_only=True, gc=False)
 
     def columns(self, records: list[Any], first: int) -> Records:
         """Return the columns of some records, or name the first bad one, counting from `first`."""
         try:
             return self._convert(records)
-        except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             for row, record in enumerate(records, first):
                 if problem := _problem(self._respelled(record), self._layout):
                     raise InputError(f"{self._path}, record {row}: {problem}") from None
@@ -215,19 +226,18 @@ class _Fields:
                 rows = number_rows(values, math.prod(shape), self._parser)
                 columns[name] = rows.astype(dtype).reshape(-1, *shape)
             else:
-                columns[name] = np.array(values, dtype).reshape(len(values))
-        for name in _OPTIONAL:
-            if name not in self._layout and any(self._values(records, name)):
-                raise ValueError(f"{self._path}: only some records have {name}.")
+                columns[name] = np.fromiter(values, dtype, len(values))
+        if not isinstance(records[0], msgspec.Struct):  # whose type has no place for them
+            for name in self._absent:
+                if any(record.get(name) for record in records):
+                    raise ValueError(f"{self._path}: only some records have {name}.")
         return columns
 
     def _values(self, records: list[Any], name: str) -> list[Any]:
         key = self._key[name]
         if isinstance(records[0], msgspec.Struct):
             return list(map(attrgetter(self._attribute[key]), records))
-        if name not in _OPTIONAL and not all(key in record for record in records):
-            raise ValueError(f"{self._path}: only some records have {name}.")
-        return [record.get(key) for record in records]
+        return [record[key] for record in records]
 
     def _respelled(self, record: Any) -> Any:
         """Return a record in built-in types, with COCO's names for its fields."""

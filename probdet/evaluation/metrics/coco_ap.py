@@ -22,6 +22,7 @@ from probdet.threads import in_background
 COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
 LIMIT = 100  # detections of one class in one image
 
+_ROWS_PER_BLOCK = 8192  # whose intermediate arrays stay in the processor's cache
 _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
@@ -70,8 +71,7 @@ class CocoEvaluation:
 
     def __init__(self, detections: AlignedDetections, limit: int) -> None:
         self.gt, self._limit = detections.gt, limit
-        counted = counts_for_ap(detections)
-        rows = slice(None) if counted.all() else counted
+        rows = np.flatnonzero(counts_for_ap(detections))
         coco = _prepare(detections, rows, objects_to_match(self.gt))
         coco.params.maxDets = [1, 10, limit]
         self._running = in_background(partial(_run, coco))
@@ -150,13 +150,15 @@ def coco_matches(
         yield coco.per_instance(tau)[0]
 
 
-def _prepare(
-    detections: AlignedDetections, rows: np.ndarray | slice, objects: GroundTruth
-) -> COCOeval:
+def _prepare(detections: AlignedDetections, rows: np.ndarray, objects: GroundTruth) -> COCOeval:
     """Return COCO's evaluator for these rows, not yet run."""
     rank = image_rank(detections.gt)
-    boxes, image = to_xywh(detections.mean[rows]), rank[detections.image[rows]]
-    table = np.column_stack([image, boxes, detections.score[rows], detections.label[rows]])
+    table = np.empty((len(rows), 7))
+    for start in range(0, len(rows), _ROWS_PER_BLOCK):
+        block = rows[start : start + _ROWS_PER_BLOCK]
+        image, boxes = rank[detections.image[block]], to_xywh(detections.mean.take(block, 0))
+        columns = image, boxes, detections.score[block], detections.label[block]
+        table[start : start + _ROWS_PER_BLOCK] = np.column_stack(columns)
     truth = COCO(_annotations(objects, rank), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
