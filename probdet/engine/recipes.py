@@ -100,7 +100,7 @@ def fitted_settings(cfg: CfgNode, dataset: Dataset, processes: int) -> list[Any]
 
 def schedule_settings(steps: int) -> Sequence[Any]:
     """Return the KEY VALUE pairs that follow from the number of steps."""
-    warm_up, period = min(steps // 20, 500), max(steps // 4, 100)
+    warm_up, period = min(steps // 20, 500), max(math.ceil(steps / 4), 100)
     return "SOLVER.WARMUP_ITERS", warm_up, "SOLVER.CHECKPOINT_PERIOD", period
 
 
