@@ -22,6 +22,7 @@ __all__ = [
     "evaluate",
     "read_ground_truth",
     "read_predictions",
+    "train",
     "write_predictions",
 ]
 
@@ -31,6 +32,7 @@ _PUBLIC_NAMES = {
     "calibration.drift": ("drift",),
     "data": ("convert", "read_ground_truth", "read_predictions", "write_predictions"),
     "distributions": ("BoxDistribution", "energy_score"),
+    "engine": ("train",),
     "errors": ("InputError",),
     "evaluation": ("Report", "evaluate"),
     "evaluation.comparison": ("compare",),
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from probdet.calibration.drift import drift
     from probdet.data import convert, read_ground_truth, read_predictions, write_predictions
     from probdet.distributions import BoxDistribution, energy_score
+    from probdet.engine import train
     from probdet.errors import InputError
     from probdet.evaluation import Report, evaluate
     from probdet.evaluation.comparison import compare

@@ -21,7 +21,6 @@ from probdet.engine.training_images import fingerprint_all
 from probdet.errors import InputError, first_few
 from probdet.evaluation import Report
 from probdet.files import PathLike
-from probdet.inference.predictor import Predictor
 from probdet.modeling.config import default_config, override
 from probdet.modeling.stock import GAUSSIAN_COUNTERPARTS
 from probdet.modeling.weights.loading import read_weights
@@ -37,36 +36,6 @@ _LEAST_VALIDATION_IMAGES = 20  # a smaller split is of more use for training
 _DRAWINGS = 8
 
 
-def train(
-    data: PathLike,
-    out: PathLike,
-    images: PathLike | None = None,
-    config_file: PathLike | None = None,
-    options: Sequence[Any] = (),
-    resume: bool = False,
-) -> Predictor:
-    """Train, calibrate and evaluate a detector that suits a dataset.
-
-    Args:
-        data: the dataset's folder, an annotation file, or a name registered with Detectron2.
-        out: the run folder, which also gets report.html and some drawings in drawn/.
-        images: the image folder, if it is not near the annotations.
-        config_file: settings that replace the chosen ones. If it names an architecture, it is the
-            whole config, and only the splits are added.
-        options: KEY VALUE pairs, one after another, which override all else.
-        resume: go on from the last checkpoint in `out`, if it has one.
-
-    Returns:
-        The calibrated model, as `Predictor.load(out)` gives it.
-
-    Example:
-        >>> predictor = probdet.train("BCCD", "cells")  # doctest: +SKIP
-        >>> predictor("photo.jpg").sigma  # doctest: +SKIP
-    """
-    run_on_dataset(data, out, images, config_file, options, resume)
-    return Predictor.load(out)
-
-
 def run_on_dataset(
     data: PathLike,
     out: PathLike,
@@ -75,7 +44,7 @@ def run_on_dataset(
     options: Sequence[Any],
     resume: bool,
 ) -> int:
-    """Do the work of `train` in each process, and return 1 if images were skipped, else 0."""
+    """Do the work of `probdet.train` in each process, and return the exit status."""
     out, options = Path(out), [*options, "OUTPUT_DIR", str(out)]
     wishes = (
         load_config(config_file, options) if config_file else override(default_config(), options)

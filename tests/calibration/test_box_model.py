@@ -88,6 +88,15 @@ def test_thirty_images_give_true_regions_on_average():
     assert 0.86 <= np.mean(shares) <= 0.94
 
 
+def test_a_few_outliers_among_few_boxes_do_not_blow_up_the_covariance():
+    error = np.random.default_rng(0).normal(0, 2, (30, 4))
+    error[:2, 2] = 40
+    image = np.arange(30)
+    gt, predictions = in_cells(30, image, np.full(30, 0.9), image >= 0, error)
+    calibrated = Calibration.fit(gt, predictions.replace(covariance=None)).apply(predictions)
+    assert np.allclose(calibrated.covariance, calibrated.distribution.second_moments(), rtol=0.5)
+
+
 def test_gaussian_errors_keep_their_correlations_and_get_their_scale_back():
     def gaussian_errors(seed):
         rng = np.random.default_rng(seed)

@@ -15,11 +15,10 @@ import probdet
 from probdet.data.formats import coco
 from probdet.data.images import read_image
 from probdet.data.scenes import write_scenes
-from probdet.engine import recipes, splits
+from probdet.engine import recipes, splits, train
 from probdet.engine.config import load_config
 from probdet.engine.datasets import Dataset
 from probdet.engine.default_trainer import ProbabilisticTrainer
-from probdet.engine.from_dataset import train
 from probdet.engine.preparation import prepare
 from probdet.engine.training_images import fingerprint_all
 from probdet.modeling.config import annealing_period, override

@@ -285,8 +285,11 @@ def _inflation(
     """
     distance = Gaussian(distribution.box, distribution.second_moments()).mahalanobis(true_boxes)
     groups = (group for group in (thresholded, ~thresholded) if group.any())
-    radius = max(float(_quantile(distance[group], _GATE_HOLDS)) for group in groups)
-    return max(radius / GAUSSIAN_RADII[-1], 1.0) ** 2
+    radius = max(np.quantile(distance[group], _GATE_HOLDS, method="lower") for group in groups)
+    # Among few boxes, two outliers can set that radius. By Markov's inequality, no distribution
+    # with these second moments needs a larger one than this.
+    radius = min(radius, math.sqrt(4 / (1 - _GATE_HOLDS)))
+    return max(float(radius) / GAUSSIAN_RADII[-1], 1.0) ** 2
 
 
 def _quantile(
