@@ -243,8 +243,8 @@ class _VectorReader:
 def _arrays(table: pa.RecordBatch, path: Path, first: int) -> dict[str, np.ndarray]:
     arrays = {}
     for field, array in zip(table.schema, table.columns, strict=True):
-        column = _to_numpy(array, field.name, f"{path}, record", first)
-        arrays[field.name] = _unflattened(column, field)
+        values = _to_numpy(array, field.name, f"{path}, record", first)
+        arrays[field.name] = _unflattened(values, field)
     for name in ID_COLUMNS:
         if arrays[name].dtype != np.int64:
             arrays[name] = id_array(arrays[name].tolist(), f"{path}: {name}s")
@@ -292,7 +292,8 @@ def _objects(array: pa.Array) -> np.ndarray:
     if not (pa.types.is_string(array.type) or pa.types.is_large_string(array.type)):
         return array.to_numpy(zero_copy_only=False)
     encoded = array.dictionary_encode()
-    return np.array(encoded.dictionary.to_pylist(), object)[np.from_dlpack(encoded.indices)]
+    indices: np.ndarray = np.from_dlpack(encoded.indices)
+    return np.array(encoded.dictionary.to_pylist(), object)[indices]
 
 
 def write_predictions(parts: Iterable[Predictions], path: Path) -> None:

@@ -80,7 +80,7 @@ class _ClassAP:
         # For each row that is a hit anywhere, how many of each image came since the one before.
         is_hit = correct.any(0)
         self._step = np.cumsum(is_hit) - is_hit
-        self._since = count_matrix(self._step, image, (is_hit.sum(), images))
+        self._since = count_matrix(self._step, image, (int(is_hit.sum()), images))
 
     def __call__(self, weights: np.ndarray, objects: np.ndarray) -> np.ndarray:
         """Return the (T, B) AP, given the class's (B,) numbers of objects."""
