@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.layers import ROIAlign
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from probdet.devices import PRECISIONS, usable_precision
 from probdet.errors import InputError, check_choice
@@ -19,6 +18,7 @@ from probdet.inference.outputs import to_predictions
 from probdet.inference.preprocessing import network_input
 from probdet.inference.roi_align import GatheringROIAlign
 from probdet.modeling import Candidates, GaussianDetector
+from probdet.modeling.fusion import fuse_layers
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import Id
 
@@ -129,19 +129,9 @@ def _dropout_layers(model: GaussianDetector) -> list[nn.Dropout]:
 
 def _optimise(model: nn.Module) -> None:
     """Make `model` faster in place, and leave its results as they were."""
-    model.eval().requires_grad_(False)
-    for layer in model.modules():
-        if isinstance(layer, Conv2d) and isinstance(layer.norm, FrozenBatchNorm2d | nn.BatchNorm2d):
-            _fold_batch_norm(layer)
+    fuse_layers(model)
     if isinstance(model, GeneralizedRCNN):
         poolers = model.roi_heads.box_pooler.level_poolers
         for level, pooler in enumerate(poolers):
             if isinstance(pooler, ROIAlign) and pooler.aligned:
                 poolers[level] = GatheringROIAlign(pooler)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _fold_batch_norm(conv: Conv2d) -> None:
-    norm, conv.norm = conv.norm, None
-    terms = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-    conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *terms)

@@ -1,0 +1,116 @@
+"""The fused and the sparse layers against the plain ones that they replace."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from probdet.engine.config import load_config
+from probdet.modeling import fusion, retinanet, sparse_tower
+from probdet.modeling.weights.loading import build_detector
+from probdet.structures import Classes
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+NARROW = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 4,
+    "MODEL.FPN.OUT_CHANNELS": 32,
+}
+
+
+def narrow_detector(name, changes=None):
+    options = [item for pair in (NARROW | (changes or {})).items() for item in pair]
+    torch.manual_seed(0)
+    cfg = load_config(f"coco/{name}_r50_energy", options)
+    model = build_detector(cfg, Classes((1, 2), ("a", "b"))).eval()
+    for key, values in model.backbone.state_dict().items():
+        if key.endswith(("bias", "running_mean")):
+            values.normal_(0, 0.1)
+        elif key.endswith("norm.weight"):
+            values.uniform_(0.3, 0.8)
+    return model
+
+
+@pytest.mark.parametrize("large_bytes", [0, 1 << 40])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("retinanet", {}),
+        ("detr", {"MODEL.RESNETS.RES5_DILATION": 2}),
+        ("faster_rcnn", {"MODEL.RESNETS.NUM_GROUPS": 2, "MODEL.RESNETS.STRIDE_IN_1X1": False}),
+        ("faster_rcnn", {"MODEL.FPN.NORM": "GN", "MODEL.RESNETS.NORM": "BN"}),
+        ("faster_rcnn", {"MODEL.FPN.FUSE_TYPE": "avg"}),
+        # The first block has no shortcut here, and must not overwrite the stem's map.
+        (
+            "detr",
+            {"MODEL.RESNETS.STEM_OUT_CHANNELS": 16, "MODEL.RESNETS.OUT_FEATURES": ["stem", "res5"]},
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_fused_backbone_gives_the_same_maps(name, changes, large_bytes, monkeypatch):
+    monkeypatch.setattr(fusion, "_LARGE_BYTES", large_bytes)
+    plain = narrow_detector(name, changes).backbone
+    fused = copy.deepcopy(plain)
+    fusion.fuse_layers(fused)
+    assert any(isinstance(layer, fusion._FusedBottleneck) for layer in fused.modules())
+    images = torch.randn(2, 3, *((75, 101) if name == "detr" else (64, 96)))
+    torch.testing.assert_close(fused(images), plain(images), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_fused_linear_layer_gives_the_same_rows():
+    torch.manual_seed(0)
+    plain, rows = nn.Linear(256, 512), torch.randn(1, 256, 400).transpose(1, 2)
+    fused = copy.deepcopy(plain)
+    fusion.fuse_layers(fused)
+    torch.testing.assert_close(fused(rows), plain(rows))
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.03, 0.5, 1])
+@pytest.mark.parametrize("size", [(41, 57), (1, 9), (2, 1)])
+@torch.no_grad()
+def test_a_sparse_tower_equals_the_dense_one_at_its_cells(share, size):
+    torch.manual_seed(0)
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
+    tower, predictor = nn.Sequential(*layers), nn.Conv2d(8, 12, 3, padding=1)
+    maps, cells = 10 * torch.randn(2, 8, *size), torch.rand(2, *size) < share
+    cells[0, -1, -1] = cells[1, 0, 0] = share > 0
+    results = sparse_tower.run_at_cells(tower, predictor, maps, cells)
+    for sparse, dense in zip(results, (tower(maps), predictor(tower(maps))), strict=True):
+        torch.testing.assert_close(sparse.movedim(1, 3)[cells], dense.movedim(1, 3)[cells])
+
+
+@pytest.mark.parametrize("norm", ["", "GN"])
+@torch.no_grad()
+def test_retinanet_detects_the_same_with_a_sparse_box_tower(norm, monkeypatch):
+    model = narrow_detector("retinanet", {"MODEL.RETINANET.NORM": norm, "PROBDET.DROPOUT": 0.1})
+    for layer in (*model.head.modules(), model.gaussian_head.output):
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.normal_(layer.weight, std=0.04)
+    inputs = [{"image": 255 * torch.rand(3, 256, 320)} for _ in range(2)]
+    logits = model._outputs(model.encode(model.preprocess_image(inputs))).logits
+    model.test_score_thresh = logits[0].flatten().topk(20).values[-2:].mean().sigmoid().item()
+
+    sparse = model(inputs)
+    monkeypatch.setattr(retinanet, "can_fuse", lambda _: False)
+    for mine, dense in zip(sparse, model(inputs), strict=True):
+        mine, dense = mine["instances"], dense["instances"]
+        assert len(dense) > 0
+        torch.testing.assert_close(mine.scores, dense.scores)
+        torch.testing.assert_close(
+            mine.pred_boxes.tensor, dense.pred_boxes.tensor, atol=0.01, rtol=0
+        )
+        torch.testing.assert_close(
+            mine.pred_covariances, dense.pred_covariances, atol=0.01, rtol=1e-3
+        )
+
+
+def test_a_tower_with_active_dropout_is_run_whole():
+    tower = nn.Sequential(nn.Conv2d(1, 1, 3), nn.Sequential(nn.ReLU(), nn.Dropout(0.1)))
+    assert not sparse_tower.is_local(tower.train())
+    assert sparse_tower.is_local(tower.eval())
