@@ -6,6 +6,7 @@ gives a graph that calibrates another detector's boxes.
 examples:
   probdet export output/run --out model.onnx
   probdet export detr-r50 --certificate certificate.json --out model.onnx
+  probdet export detr-r50 --precision int8 --images photos/ --out model.onnx
   probdet export calibration.json --out calibration.onnx
 """
 
@@ -20,6 +21,17 @@ from probdet.errors import InputError
 def add_arguments(parser: ArgumentParser) -> None:
     model_options.add_model(parser, "a calibration file")
     parser.add_argument("--out", required=True, metavar="F", help="the .onnx file to write")
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "int8"],
+        default="fp32",
+        help="of the convolutions (default: fp32); int8 is faster on a CPU, and needs --images",
+    )
+    parser.add_argument(
+        "--images",
+        metavar="DIR",
+        help="for int8: images like those that the model will see, which set each layer's range",
+    )
     model_options.add_steps(parser)
 
 
@@ -47,7 +59,7 @@ def _export_detector(args: Namespace) -> None:
         calibration=args.calibration,
         certificate=args.certificate,
     )
-    outputs = export(predictor, args.out)
+    outputs = export(predictor, args.out, precision=args.precision, images=args.images)
     state = "calibrated" if "calibration" in predictor.metadata.applied else "not calibrated"
     print(f"Wrote {args.out}, {state}.\nInput:   image, (H, W, 3) uint8 RGB of any size")
     print(f"Outputs: {', '.join(outputs)}")
@@ -59,9 +71,10 @@ def _export_calibration(args: Namespace) -> None:
     from probdet.calibration import Calibration, Certificate
     from probdet.inference.export import export_calibration
 
-    if args.calibration or args.raw or args.set:
+    if args.calibration or args.raw or args.set or args.images or args.precision != "fp32":
         raise InputError(
-            f"{args.model} is exported by itself; leave out --calibration, --raw and --set."
+            f"{args.model} is exported by itself; leave out --calibration, --raw, --set, "
+            "--precision and --images."
         )
     certificate = Certificate.load(args.certificate) if args.certificate else None
     outputs = export_calibration(Calibration.load(args.model), args.out, certificate)

@@ -32,9 +32,9 @@ def add_predictor(parser: ArgumentParser) -> None:
     add_device(group)
     group.add_argument(
         "--precision",
-        choices=["fp32", "bf16", "fp16"],
+        choices=["fp32", "bf16", "fp16", "int8"],
         default="fp32",
-        help="of the network's arithmetic (default: fp32)",
+        help="of the network's arithmetic (default: fp32, or an .onnx file's own, such as int8)",
     )
     group.add_argument(
         "--merge",

@@ -16,6 +16,7 @@ from probdet.inference.sizes import ResizeRule
 from probdet.structures import Metadata
 
 FORMAT_VERSION = 2
+GRAPH_PRECISIONS = ("fp32", "int8")
 INTERVAL_LEVEL, INTERVAL_OUTPUTS = 0.9, ("low_90", "high_90")
 
 _FINGERPRINT_TYPES = {"digest": "<i8", "thumbnail": "u1", "head_only": "?"}
@@ -30,6 +31,7 @@ class GraphDescription(NamedTuple):
         training_images: by which predictions can say that an image was trained on.
         resize: what a detector's graph does to an image first.
         sixteen_bit_scaling: how a 16-bit image must be brought to 8 bits; see `read_image`.
+        precision: that of a detector's convolutions, one of `GRAPH_PRECISIONS`.
     """
 
     kind: str
@@ -37,13 +39,14 @@ class GraphDescription(NamedTuple):
     training_images: Fingerprints | None = None
     resize: ResizeRule | None = None
     sixteen_bit_scaling: str = "stretch"
+    precision: str = "fp32"
 
     def to_entries(self) -> dict[str, str]:
         """Return the metadata's entries, each of which is JSON."""
-        entries = {
-            "graph": json.dumps({"version": FORMAT_VERSION, "kind": self.kind}),
-            "probdet": json.dumps(self.metadata.to_dict()),
-        }
+        header = {"version": FORMAT_VERSION, "kind": self.kind}
+        if self.precision != "fp32":
+            header["precision"] = self.precision
+        entries = {"graph": json.dumps(header), "probdet": json.dumps(self.metadata.to_dict())}
         if self.resize is not None:
             entries["resize"] = json.dumps(
                 self.resize._asdict() | {"sixteen_bit_scaling": self.sixteen_bit_scaling}
@@ -75,7 +78,8 @@ class GraphDescription(NamedTuple):
             resize = json.loads(entries["resize"])
             scaling = resize.pop("sixteen_bit_scaling")
             training_images = _fingerprints(entries.get("training_images"))
-            return cls("detector", metadata, training_images, ResizeRule(**resize), scaling)
+            rule, precision = ResizeRule(**resize), header.get("precision", "fp32")
+            return cls("detector", metadata, training_images, rule, scaling, precision)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:

@@ -30,19 +30,15 @@ class OnnxBackend:
     Args:
         path: the .onnx file.
         device: "cpu", "cuda" or "cuda:N". The default is a GPU if ONNX Runtime can use one.
-        precision: any but "fp32" gives a warning, since a graph's precision is fixed.
+        precision: a graph's precision is fixed, so any but its own and "fp32" gives a warning.
 
     Attributes:
         description: what the graph says of itself.
     """
 
-    precision = "fp32"
-
     def __init__(self, path: PathLike, device: str | None = None, precision: str = "fp32") -> None:
         if not Path(path).is_file():
             raise InputError(f"{path} does not exist. Write it with `probdet export`.")
-        if precision != self.precision:
-            logger.warning("An exported model runs in float32 (fp32), not in %s.", precision)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as PyTorch obeys it
@@ -57,6 +53,11 @@ class OnnxBackend:
             raise InputError(f"{path} holds only a calibration. Give an exported detector.")
         assert self.description.metadata.activation is not None
         self.activation = self.description.metadata.activation
+        self.precision = self.description.precision
+        if precision not in ("fp32", self.precision):
+            logger.warning(
+                "%s runs as exported, in %s, not in %s.", path, self.precision, precision
+            )
         self.sixteen_bit_scaling = self.description.sixteen_bit_scaling
         # Predictions carry the whole distribution, which gives intervals of any level.
         outputs = self._session.get_outputs()

@@ -133,7 +133,8 @@ class Predictor:
                 make an ensemble.
             device: such as "cpu" or "cuda:0". The default is a GPU if there is one.
             precision: "fp32", "bf16" or "fp16". Boxes and covariances are float32 in any case.
-                A device without instructions for it runs in "fp32", with a warning.
+                A device without instructions for it runs in "fp32", with a warning. An exported
+                file runs in the precision that it was exported in, which may be "int8".
             merge: what becomes of overlapping candidates: "nms", "bayes_od" or "bayes_od_ci".
             dropout_runs: how many runs of Monte Carlo dropout to mix.
             options: KEY VALUE pairs in one flat list, which override the model's config.
@@ -157,6 +158,11 @@ class Predictor:
                     "`merge`, `dropout_runs` or `options`, give the original model."
                 )
             return cls._load_graph(graphs[0], device, precision, raw, later_steps)
+        if precision == "int8":
+            raise InputError(
+                "Only an exported model runs in int8, which needs images to set each layer's "
+                "range. Export this one in int8 with `probdet export`, and give the .onnx file."
+            )
 
         from probdet.inference.loading import ensemble_metadata, load_checkpoints, load_member
 

@@ -1,6 +1,8 @@
 """The two kinds of exported graph: a whole detector, and a calibration for another detector."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,20 +10,28 @@ import onnx
 import probdet.inference.export.numpy_functions  # noqa: F401  # tells the tracer NumPy's functions
 from probdet import file_kinds
 from probdet.calibration import Calibration, Certificate, FittedTransform
-from probdet.errors import InputError
+from probdet.data.images import ImageLike, list_images, read_image
+from probdet.errors import InputError, check_choice
 from probdet.files import PathLike, check_outputs, write_bytes
 from probdet.inference.export.resizing import resize
 from probdet.inference.export.steps import add_steps
-from probdet.inference.export.tracing import Graph, GraphArray
-from probdet.inference.graph_format import GraphDescription
+from probdet.inference.export.tracing import Graph
+from probdet.inference.graph_format import GRAPH_PRECISIONS, GraphDescription
 from probdet.inference.predictor import Predictor
 from probdet.inference.sizes import ResizeRule
 from probdet.structures import Metadata
 
 _ROWS = "detections"
+_MAX_EXAMPLES = 16
 
 
-def export(predictor: Predictor, path: PathLike) -> list[str]:
+def export(
+    predictor: Predictor,
+    path: PathLike,
+    *,
+    precision: str = "fp32",
+    images: PathLike | Sequence[ImageLike] | None = None,
+) -> list[str]:
     """Write a predictor as an ONNX graph that gives what the predictor gives.
 
     The graph's input `image` is (H, W, 3) uint8 RGB of any size. Its outputs are in that image's
@@ -30,6 +40,9 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
     Args:
         predictor: a single PyTorch model, loaded on the CPU in float32.
         path: the .onnx file to write.
+        precision: "fp32", or "int8" for convolutions that are faster on a CPU and less exact.
+        images: for "int8", a folder or a list of images like those that the model will see. Up to
+            16 of them, evenly spaced, set the range of each layer.
 
     Returns:
         The names of the graph's outputs.
@@ -49,6 +62,19 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
     member = backend.members[0]
     if member.model.device.type != "cpu" or backend.precision != "fp32":
         raise InputError("To export a model, load it with `device` cpu and `precision` fp32.")
+    check_choice("precision", precision, GRAPH_PRECISIONS)
+    if (precision == "int8") != (images is not None):
+        raise InputError(
+            "`precision` int8 needs `images` like those that the model will see, to set each "
+            "layer's range. Give both or neither."
+        )
+    if precision == "int8" and any(isinstance(step, Certificate) for step in predictor.steps):
+        raise InputError(
+            "A certificate from float32 does not hold in int8. Export without `certificate`, "
+            "certify the graph's own predictions, and give that certificate when you predict."
+        )
+    scaling = backend.sixteen_bit_scaling
+    examples = [] if images is None else _read_examples(images, scaling)
 
     graph, rule = Graph(), ResizeRule.of(member.cfg)
     image = graph.input("image", np.uint8, ("height", "width", 3))
@@ -56,9 +82,26 @@ def export(predictor: Predictor, path: PathLike) -> list[str]:
     raw = add_network(member, resize(image, rule), size.astype(np.float32))
     outputs = add_steps(raw, size, predictor.raw_metadata, predictor.steps)
     description = GraphDescription(
-        "detector", predictor.metadata, predictor.training_images, rule, backend.sixteen_bit_scaling
+        "detector", predictor.metadata, predictor.training_images, rule, scaling, precision
     )
-    return _write(graph, outputs, description, path)
+    model = graph.model(outputs, _ROWS)
+    if precision == "int8":
+        from probdet.inference.export.quantization import quantize
+
+        model = quantize(model, examples)
+    return _write(model, description, path)
+
+
+def _read_examples(images: PathLike | Sequence[ImageLike], scaling: str) -> list[np.ndarray]:
+    """Return evenly spaced images of a folder or a list, as (H, W, 3) uint8 RGB."""
+    if isinstance(images, str | os.PathLike):
+        folder, images = images, list_images(Path(images))
+        if not images:
+            raise InputError(f"{folder} is not a folder with images. Give one as `images`.")
+    if not len(images):
+        raise InputError("`images` is empty. Give some like those that the model will see.")
+    positions = np.linspace(0, len(images) - 1, min(len(images), _MAX_EXAMPLES)).round()
+    return [read_image(images[int(position)], scaling=scaling) for position in positions]
 
 
 def export_calibration(
@@ -104,13 +147,10 @@ def export_calibration(
     }
     for step in steps:
         metadata = step.describe(metadata)
-    return _write(graph, outputs, GraphDescription("calibration", metadata), path)
+    return _write(graph.model(outputs, _ROWS), GraphDescription("calibration", metadata), path)
 
 
-def _write(
-    graph: Graph, outputs: dict[str, GraphArray], description: GraphDescription, path: PathLike
-) -> list[str]:
-    model = graph.model(outputs, _ROWS)
+def _write(model: onnx.ModelProto, description: GraphDescription, path: PathLike) -> list[str]:
     onnx.helper.set_model_props(model, description.to_entries())
     write_bytes(path, model.SerializeToString(), file_kinds.ONNX_MODEL)
-    return list(outputs)
+    return [output.name for output in model.graph.output]

@@ -1,0 +1,98 @@
+"""Static int8 quantisation of the convolutional part of an exported detector.
+
+The first convolution stays in float32, since rounding it costs as much accuracy as rounding all
+the others. So do the layers that predict scores, boxes and covariances, DETR's transformer and
+Faster R-CNN's box head.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+
+def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.ModelProto:
+    """Return a detector's graph with its backbone, pyramid and towers in int8.
+
+    Weights have a scale for each channel, and only 7 bits: x86 processors without VNNI add pairs of
+    products in 16 bits, which 2 x 255 x 127 would overflow and 2 x 255 x 64 does not.
+
+    Args:
+        model: a float32 graph whose input `image` is (H, W, 3) uint8 RGB.
+        images: at least one such image. A layer's range is the mean of its ranges in these.
+    """
+    nodes = _convolutional_part(model.graph)
+    with tempfile.TemporaryDirectory() as folder, _without_advice():
+        source, target = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantize_static(
+            source,
+            target,
+            _Images(images),
+            op_types_to_quantize=sorted({node.op_type for node in nodes}),
+            nodes_to_quantize=[node.name for node in nodes],
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+            weight_type=QuantType.QInt8,
+            extra_options={"CalibMovingAverage": True},
+        )
+        return onnx.load(target)
+
+
+def _convolutional_part(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Return the convolutions that lie between two others, with their sums and ReLUs."""
+    after_convolution = _downstream_of(graph, "Conv")
+    per_box = _downstream_of(graph, "RoiAlign")  # these tensors are empty where there is no box
+    before_convolution: set[str] = set()
+    for node in reversed(graph.node):
+        convolves_maps = node.op_type == "Conv" and node.output[0] not in per_box
+        if convolves_maps or before_convolution.intersection(node.output):
+            before_convolution.update(node.input)
+
+    nodes: list[onnx.NodeProto] = []
+    quantized: set[str] = set()
+    for node in graph.node:
+        is_inner_convolution = node.op_type == "Conv" and node.input[0] in after_convolution
+        follows_one = node.op_type in ("Add", "Relu") and not quantized.isdisjoint(node.input)
+        if (is_inner_convolution or follows_one) and node.output[0] in before_convolution:
+            nodes.append(node)
+            quantized.add(node.output[0])
+    return nodes
+
+
+def _downstream_of(graph: onnx.GraphProto, operator: str) -> set[str]:
+    """Return the names of the tensors that nodes of type `operator` give or have a part in."""
+    tensors: set[str] = set()
+    for node in graph.node:
+        if node.op_type == operator or tensors.intersection(node.input):
+            tensors.update(node.output)
+    return tensors
+
+
+class _Images(CalibrationDataReader):
+    """The graph's inputs, as ONNX Runtime asks for them to measure each layer's range."""
+
+    def __init__(self, images: Iterable[np.ndarray]) -> None:
+        self._inputs = ({"image": np.ascontiguousarray(pixels)} for pixels in images)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._inputs, None)
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Silence the quantiser's warnings, which advise programmers, through the root logger."""
+    level, handler = logging.root.manager.disable, logging.NullHandler()
+    logging.root.addHandler(handler)  # or else its first warning would configure logging
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+        logging.root.removeHandler(handler)
