@@ -1,9 +1,9 @@
 """Graphs with int8 convolutions against the float32 models that they were made from."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -53,7 +53,9 @@ def test_int8_says_what_it_lacks(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             export(predictor, path, **arguments)
-    certificate = replace(Certificate.load(V1 / "certificate.json"), model=predictor.metadata.model)
+    certificate = msgspec.structs.replace(
+        Certificate.load(V1 / "certificate.json"), model=predictor.metadata.model
+    )
     certified = Predictor(predictor.backend, predictor.metadata, [certificate])
     with pytest.raises(InputError, match="does not hold in int8"):
         export(certified, path, precision="int8", images=[SCENE])
