@@ -214,7 +214,7 @@ def compare(
     reading = {name: options.pop(name) for name in GROUND_TRUTH_OPTIONS if name in options}
     corrections = {name: options.pop(name) for name in CORRECTIONS if name in options}
     gt = read_ground_truth(gt, **reading)
-    sets = {name: read_predictions(source) for name, source in named.items()}
+    sets = {name: read_predictions(source, defer_vectors=True) for name, source in named.items()}
     check_has_images(gt)
     aligned = {
         name: align(

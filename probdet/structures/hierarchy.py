@@ -118,4 +118,8 @@ def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.nda
     """Tell, for N pairs of an image and a class, whether it is known to be present or absent."""
     if not gt.rules.verified_classes_only:
         return np.ones(len(image), dtype=bool)
+    assert gt.verified is not None
+    is_asked = np.bincount(image, minlength=len(gt.images)) > 0
+    if not is_asked.all():  # results for part of a large dataset
+        gt = gt[is_asked[gt.image]].replace(verified=gt.verified[is_asked[gt.verified.image]])
     return positions(image * len(gt.classes) + label, np.concatenate(expanded_labels(gt))) >= 0

@@ -8,6 +8,7 @@ from probdet.data import align, write_predictions
 from probdet.data.formats import coco
 from probdet.evaluation.matching.greedy import match_greedily, match_greedily_at
 from probdet.evaluation.matching.partitions import match_boxes
+from probdet.evaluation.metrics import coco_ap
 from probdet.evaluation.metrics.coco_ap import COCO_TAUS
 from probdet.evaluation.report import detection_results
 
@@ -42,6 +43,16 @@ def test_a_detection_of_the_wrong_class_is_matched_but_not_correct():
     assert results["object"].tolist() == [0, 1, 2]
     assert results["correct"].tolist() == [True, False, True]
     assert results["not_ignored"].all()
+
+
+def test_classes_taken_a_few_at_a_time_give_cocos_figures(monkeypatch, tmp_path):
+    gt, predictions = make_workload(30, classes=9)
+    coco.write(gt, tmp_path / "gt.json")
+    write_predictions(predictions, tmp_path / "p.json")
+    monkeypatch.setattr(coco_ap, "_OBJECTS_PER_BATCH", 40)
+    figures = probdet.evaluate(gt, predictions).ap.values()
+    expected = pycocotools_evaluation(tmp_path / "gt.json", tmp_path / "p.json").stats
+    assert [-1 if value is None else value for value in figures] == pytest.approx(expected)
 
 
 def test_only_a_crowd_of_its_own_class_hides_a_loose_box():

@@ -7,7 +7,8 @@ they are left out too, with those beyond its cap, which gives the figures of its
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
-from functools import partial
+from concurrent.futures import Future, wait
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ from probdet.threads import in_background
 COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
 LIMIT = 100  # detections of one class in one image
 
+_RECALLS = np.linspace(0, 1, 101)
 _ROWS_PER_BLOCK = 8192  # whose intermediate arrays stay in the processor's cache
+_OBJECTS_PER_BATCH = 100_000  # the evaluator takes each as a dictionary, of about a kilobyte
 _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
@@ -55,11 +58,15 @@ def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
 
 
 class _Curves(NamedTuple):
-    """Precision and scores (10, 101, K) at each IoU threshold and `recall`; and COCO's summary."""
+    """COCO's results for K classes at its ten IoU thresholds. Classes without objects have -1.
+
+    Attributes:
+        precision, scores: (K, 10, 101) at each recall of `_RECALLS`.
+        summary: (K, 12) each class's own value of the figures in `_NAMES`.
+    """
 
     precision: np.ndarray
     scores: np.ndarray
-    recall: np.ndarray
     summary: np.ndarray
 
 
@@ -71,14 +78,24 @@ class CocoEvaluation:
 
     def __init__(self, detections: AlignedDetections, limit: int) -> None:
         self.gt, self._limit = detections.gt, limit
-        rows = np.flatnonzero(counts_for_ap(detections))
-        coco = _prepare(detections, rows, objects_to_match(self.gt))
-        coco.params.maxDets = [1, 10, limit]
-        self._running = in_background(partial(_run, coco))
+        counted, objects = counts_for_ap(detections), objects_to_match(self.gt)
+        # Classes do not affect each other, so a large dataset is taken a few at a time.
+        sizes = np.bincount(objects.label, minlength=len(self.gt.classes))
+        batch_of = (np.cumsum(sizes) - sizes) // _OBJECTS_PER_BATCH
+        self._batches: list[Future[_Curves]] = []
+        for batch in np.unique(batch_of) if len(batch_of) else [0]:
+            wait(self._batches)
+            members = batch_of == batch
+            rows = np.flatnonzero(counted & members[detections.label])
+            coco = _prepare(detections, rows, objects[members[objects.label]])
+            coco.params.catIds = np.flatnonzero(members).tolist()
+            coco.params.maxDets = [1, 10, limit]
+            self._batches.append(in_background(partial(_run, coco)))
 
-    @property
+    @cached_property
     def _curves(self) -> _Curves:
-        return self._running.result()
+        results = (batch.result() for batch in self._batches)
+        return _Curves(*map(np.concatenate, zip(*results, strict=True)))
 
     def summary(self) -> dict[str, float | None]:
         """Return COCO's twelve numbers. None means no objects of a size, or unknown sizes.
@@ -86,12 +103,9 @@ class CocoEvaluation:
         On LVIS, AR300 stands for AR100, and APr, APc and APf are the AP of its rare, common and
         frequent classes.
         """
-        # COCO's summary looks for the first at a limit of 100, whatever the limit is.
         per_class = self.per_class()
-        values = [
-            -1 if np.isnan(per_class).all() else np.nanmean(per_class),
-            *self._curves.summary[1:],
-        ]
+        columns = (column[column >= 0] for column in self._curves.summary.T)
+        values = [column.mean() if len(column) else -1 for column in columns]
         unsized = not (self.gt.rules.gives_image_sizes or self.gt.images.width[self.gt.image].all())
         figures = {
             name: None if value < 0 or (unsized and name[-1] in "sml") else float(value)
@@ -107,16 +121,14 @@ class CocoEvaluation:
 
     def per_class(self) -> np.ndarray:
         """Return the (K,) AP of each class, or NaN without objects."""
-        precision = self._curves.precision.mean((0, 1))
+        precision = self._curves.summary[:, 0]
         return np.where(precision < 0, np.nan, precision)
 
     def best_f1_scores(self) -> np.ndarray:
         """Return the (K,) scores at the first recall of greatest F1, or -1 without objects."""
-        precision = self._curves.precision.mean(0)
-        scores = self._curves.scores.mean(0)
-        recall = self._curves.recall[:, None]
-        f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-300)
-        return scores[f1.argmax(0), np.arange(scores.shape[1])]
+        precision, scores = self._curves.precision.mean(1), self._curves.scores.mean(1)
+        f1 = 2 * precision * _RECALLS / np.maximum(precision + _RECALLS, 1e-300)
+        return scores[np.arange(len(scores)), f1.argmax(1)]
 
 
 def coco_matches(
@@ -159,7 +171,9 @@ def _prepare(detections: AlignedDetections, rows: np.ndarray, objects: GroundTru
         image, boxes = rank[detections.image[block]], to_xywh(detections.mean.take(block, 0))
         columns = image, boxes, detections.score[block], detections.label[block]
         table[start : start + _ROWS_PER_BLOCK] = np.column_stack(columns)
-    truth = COCO(_annotations(objects, rank), verbose=False)
+    in_use = np.zeros(len(rank), bool)
+    in_use[objects.image] = in_use[detections.image[rows]] = True
+    truth = COCO(_annotations(objects, rank, rank[in_use]), verbose=False)
     with contextlib.redirect_stdout(io.StringIO()):  # it prints whatever `verbose` says
         results = truth.loadRes(table)
     return COCOeval(truth, results, "bbox", print_function=lambda line: None)
@@ -169,9 +183,14 @@ def _run(coco: COCOeval) -> _Curves:
     """Return only what is read later, so that the evaluator's copy of the detections is freed."""
     coco.evaluate()
     coco.accumulate()
-    coco.summarize()
-    precision, scores = (coco.eval[name][..., 0, -1].copy() for name in ("precision", "scores"))
-    return _Curves(precision, scores, coco.params.recThrs, coco.stats)
+    # The axes are IoU threshold, recall (not in `recall`), class, size range and limit.
+    precision, scores = (coco.eval[name][..., -1] for name in ("precision", "scores"))
+    ap, ar = precision.mean(1), coco.eval["recall"].mean(0)
+    summary = np.column_stack(
+        [ap[..., 0].mean(0), *ap[[0, 5], :, 0], ap[..., 1:].mean(0), ar[:, 0], ar[:, 1:, -1]]
+    )
+    precision, scores = (each[..., 0].transpose(2, 0, 1).copy() for each in (precision, scores))
+    return _Curves(precision, scores, summary)
 
 
 def image_rank(gt: GroundTruth) -> np.ndarray:
@@ -189,11 +208,11 @@ def objects_to_find(gt: GroundTruth) -> GroundTruth:
     return with_ancestors(gt[~gt.crowd])
 
 
-def _annotations(gt: GroundTruth, rank: np.ndarray) -> dict[str, list]:
+def _annotations(gt: GroundTruth, rank: np.ndarray, image_ids: np.ndarray) -> dict[str, list]:
     columns = rank[gt.image], gt.label, to_xywh(gt.box), gt.area, gt.crowd.astype(int)
     rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), 1)
     return {
-        "images": [{"id": index} for index in range(len(gt.images))],
+        "images": [{"id": index} for index in image_ids.tolist()],
         "categories": [{"id": label} for label in range(len(gt.classes))],
         "annotations": [
             {"id": n, "image_id": i, "category_id": k, "bbox": box, "area": area, "iscrowd": crowd}
