@@ -23,10 +23,11 @@ def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.Model
     products in 16 bits, which 2 x 255 x 127 would overflow and 2 x 255 x 64 does not.
 
     Args:
-        model: a float32 graph whose input `image` is (H, W, 3) uint8 RGB.
+        model: a float32 graph whose input `image` is (H, W, 3) uint8 RGB. It is changed.
         images: at least one such image. A layer's range is the mean of its ranges in these.
     """
     nodes = _convolutional_part(model.graph)
+    _separate_biases(model.graph, nodes)
     with tempfile.TemporaryDirectory() as folder, _without_advice():
         source, target = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
@@ -42,7 +43,10 @@ def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.Model
             weight_type=QuantType.QInt8,
             extra_options={"CalibMovingAverage": True},
         )
-        return onnx.load(target)
+        quantized = onnx.load(target)
+    # The file is known as probdet's, and so may be replaced, by its producer.
+    quantized.producer_name = model.producer_name
+    return quantized
 
 
 def _convolutional_part(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -73,6 +77,30 @@ def _downstream_of(graph: onnx.GraphProto, operator: str) -> set[str]:
         if node.op_type == operator or tensors.intersection(node.input):
             tensors.update(node.output)
     return tensors
+
+
+def _separate_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Give each convolution among `nodes` a bias of its own, or it would run in float32.
+
+    An integer bias has the scale of its layer's input. But a tower's levels share one bias, and
+    PyTorch stores equal biases once, with Identity nodes for the others.
+    """
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Identity" and node.input[0] in stored:
+            stored[node.output[0]] = stored[node.input[0]]
+    replaced = set()
+    for node in nodes:
+        if node.op_type == "Conv" and len(node.input) == 3:
+            replaced.add(node.input[2])
+            bias = graph.initializer.add()
+            bias.CopyFrom(stored[node.input[2]])
+            bias.name = node.input[2] = f"{node.name}/bias"
+    # ONNX Runtime would warn of each original that nothing reads any more.
+    in_use = {name for node in graph.node for name in node.input}
+    for tensor in list(graph.initializer):
+        if tensor.name in replaced - in_use:
+            graph.initializer.remove(tensor)
 
 
 class _Images(CalibrationDataReader):
