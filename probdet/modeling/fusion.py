@@ -105,11 +105,10 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool = F
 
 
 def _output_size(conv: nn.Conv2d, maps: Tensor) -> list[int]:
-    axes = zip(
-        maps.shape[2:], conv.padding, conv.dilation, conv.kernel_size, conv.stride, strict=True
-    )
+    paddings = map(int, conv.padding)
+    axes = zip(maps.shape[2:], paddings, conv.dilation, conv.kernel_size, conv.stride, strict=True)
     return [
-        (length + 2 * int(padding) - dilation * (kernel - 1) - 1) // stride + 1
+        (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
         for length, padding, dilation, kernel, stride in axes
     ]
 
@@ -165,7 +164,8 @@ class _FusedFPN(FPN):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         if not can_fuse(images):
             return super().forward(images)
-        stages, levels, merged = self.bottom_up(images), [], None
+        stages, merged = self.bottom_up(images), None
+        levels: list[Tensor] = []
         coarse_to_fine = self.in_features[::-1], self.lateral_convs, self.output_convs
         for name, lateral, output in zip(*coarse_to_fine, strict=True):
             top_down = None if merged is None else _doubled(merged)
