@@ -9,7 +9,7 @@ demo: env
 	"$(BIN)/probdet" demo
 
 test: lint
-	"$(BIN)/python" -m pytest
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 2 --dist worksteal
 
 lint: env
 	"$(BIN)/ruff" check .

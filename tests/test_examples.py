@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import av
 import pytest
 import torch
 from PIL import Image
@@ -64,7 +65,8 @@ def workspace(trained, tmp_path_factory):
             shutil.copytree(name, "images", dirs_exist_ok=True)
             shutil.rmtree(name)
             run("predict", "output/run", f"{name}.json", "--out", f"{name}.parquet")
-        Image.open("images/test_00000.png").save("photo.jpg")
+        for name in ("photo.jpg", "a.jpg", "b.jpg"):
+            Image.open("images/test_00000.png").save(name)
         found = probdet.read_predictions("test.parquet")
         probdet.write_predictions(found[::2], "baseline.parquet")
         probdet.write_predictions(found, "predictions.parquet")
@@ -74,12 +76,21 @@ def workspace(trained, tmp_path_factory):
             del records[0]["probdet"]
             Path(name).write_text(json.dumps(records))
         shutil.copy("test.json", "annotations.json")
+        write_clip()
+        run("calibrate", "fit", "val.json", "val.parquet", "--out", "calibration.json")
         write_plain_weights()
         Path("my_datasets.py").write_text(REGISTRATION)
         write_views()
         write_open_images(found)
         write_voc(probdet.read_ground_truth("held_out.json"))
     return folder
+
+
+def write_clip():
+    frame = av.VideoFrame.from_image(Image.open("photo.jpg"))
+    with av.open("clip.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", 10, width=frame.width, height=frame.height)
+        video.mux([*stream.encode(frame), *stream.encode()])
 
 
 def write_plain_weights():

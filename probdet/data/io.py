@@ -209,9 +209,9 @@ def convert(
         if given := [name for name, value in {"gt": gt, **corrections}.items() if value]:
             raise InputError(f"`{given[0]}` is for converting detections, not ground truth.")
         return _convert_ground_truth(read_ground_truth(source, masks=True), out, images, inputs)
-    prediction_format(out)
     inputs += [part for given in inputs for part in part_files(Path(given))]
     check_outputs([(out, file_kinds.PREDICTIONS)], inputs)
+    prediction_format(out)
     truth = None if gt is None else read_ground_truth(gt)
     predictions = read_predictions(source, defer_vectors=True)
     # Annotations of other images can still name the classes, but say nothing of the boxes.

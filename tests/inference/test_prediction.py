@@ -48,12 +48,11 @@ def test_a_stored_calibration_is_the_default(trained, scene):
     calibrated, raw = (
         probdet.Predictor.load(trained("retinanet"), raw=raw)(scene) for raw in (False, True)
     )
-    assert calibrated.metadata.radii is not None
-    assert raw.metadata.radii is None
+    assert "calibration" in calibrated.metadata.applied
+    assert "calibration" not in raw.metadata.applied
     np.testing.assert_array_equal(calibrated.extras["raw_score"], raw.score)
-    assert (
-        probdet.Predictor.load(trained("retinanet"), merge="bayes_od")(scene).metadata.radii is None
-    )
+    merged = probdet.Predictor.load(trained("retinanet"), merge="bayes_od")(scene)
+    assert "calibration" not in merged.metadata.applied
 
 
 def test_a_certificate_marks_detections_of_its_own_model_only(

@@ -114,7 +114,7 @@ def test_from_the_command_line(scenes, probdet_cli, tmp_path):
     assert "novelty" in probdet_cli("embed", "novel", embedded)
     picture = ["embed", "search", embedded, "--image", scenes["val"].with_name("val_00000.png")]
     assert "similarity" in probdet_cli(*picture, "--embedding", embedding)
-    assert "(--embedding) must name" in probdet_cli(*picture, status=2)
+    assert "--embedding must name" in probdet_cli(*picture, status=2)
     assert "rows 0 to" in probdet_cli("embed", "search", embedded, "--row", 9999, status=2)
 
 
