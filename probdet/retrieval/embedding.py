@@ -38,9 +38,8 @@ class Embedding(FittedTransform, frozen=True, kw_only=True, tag="probdet embeddi
         centers: (K, D) the mean embedding of each class.
 
     Example:
-        >>> embedding = Embedding(
-        ...     model="", classes=["cat"], weight=[[1.0, 0.0]], bias=[2.0], centers=[[0.0]]
-        ... )
+        >>> layer = {"weight": [[1.0, 0.0]], "bias": [2.0]}
+        >>> embedding = Embedding(model="", classes=["cat"], centers=[[0.0]], **layer)
         >>> embedding(np.array([[5.0, 3.0]])).round(3).tolist()
         [[3.0]]
     """
