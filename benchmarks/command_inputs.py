@@ -20,12 +20,12 @@ _POSES = [(polar, azimuth) for polar in (45, 90) for azimuth in range(0, 360, 36
 
 def detections(images: int, shape: str = "usual") -> None:
     """Write 100 detections for each of `images`. Only "plain" ones are a JSON list."""
-    sizes = {
+    sizes: dict[str, dict] = {
         "dense": {"images": images // 10, "objects": 500, "detections": 1000},
-        "one-class": {"classes": 1},
-        "1200-classes": {"classes": 1200},
+        "one-class": {"images": images, "classes": 1},
+        "1200-classes": {"images": images, "classes": 1200},
     }
-    gt, predictions = make_workload(**{"images": images} | sizes.get(shape, {}), seed=11)
+    gt, predictions = make_workload(**sizes.get(shape, {"images": images}), seed=11)
     if shape == "plain":
         predictions = predictions.replace(covariance=None, probs=None, metadata=Metadata())
     if shape == "string-ids":

@@ -63,6 +63,7 @@ def write_inputs(images: int) -> None:
     few_gt, few = make_workload(300, seed=1)
     calibration = probdet.Calibration.fit(few_gt, few.replace(covariance=None))
     mixtures = calibration.apply(predictions).distribution
+    assert mixtures is not None
     probdet.write_predictions(predictions.with_distribution(mixtures), "mixture.parquet")
     assert probdet.read_predictions("mixture.parquet").metadata.family == "edge_mixture"
 

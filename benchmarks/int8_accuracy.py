@@ -36,7 +36,7 @@ def main(data: Path, out: Path) -> None:
     for precision in ("fp32", "int8"):
         path = out / f"{precision}.parquet"
         if not path.exists():
-            per_image = load(precision, coco, out)(files, gt.images.id)
+            per_image = load(precision, coco, out)(files, gt.images.id.tolist())
             probdet.write_predictions(join_predictions(per_image), path)
         predictions = runs[precision] = probdet.read_predictions(path)
         confident[precision] = predictions[predictions.extras["raw_score"] >= CONFIDENT]

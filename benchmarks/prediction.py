@@ -116,7 +116,8 @@ def _detect_with(predictor: Predictor) -> Detect:
 def calibrated(member: Member, examples: list[np.ndarray]) -> dict[str, Detect]:
     """Return probdet's whole call in each precision that the device has."""
     [calibration] = Predictor.load("detr-r50", device="cpu").steps
-    metadata, predictors = Metadata(COCO_CLASSES, model=calibration.model), {}
+    metadata = Metadata(COCO_CLASSES, model=calibration.model)
+    predictors: dict[str, Predictor] = {}
     for precision in ("fp32", "bf16"):
         predictor = Predictor([copy.deepcopy(member)], metadata, [calibration], precision=precision)
         if predictor.precision == precision:

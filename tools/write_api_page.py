@@ -47,10 +47,12 @@ def find_definition(module: str, name: str) -> tuple[str, Definition] | None:
     for node in tree.body:
         if isinstance(node, Definition) and node.name == name:
             return module, node
-    for node in ast.walk(tree):
-        imported = isinstance(node, ast.ImportFrom) and name in [a.name for a in node.names]
-        if imported and node.module.startswith("probdet"):
-            return find_definition(node.module, name)
+    for statement in ast.walk(tree):
+        if not isinstance(statement, ast.ImportFrom):
+            continue
+        origin, names = statement.module or "", [alias.name for alias in statement.names]
+        if origin.startswith("probdet") and name in names:
+            return find_definition(origin, name)
     return None
 
 
@@ -65,9 +67,10 @@ def public_definitions() -> list[tuple[str, str, Definition]]:
     return definitions
 
 
-def public_methods(module: str, node: ast.ClassDef) -> dict[str, ast.FunctionDef]:
+def public_methods(module: str, node: Definition) -> dict[str, ast.FunctionDef]:
     """Return the documented methods and properties of a class, with those that it inherits."""
-    methods = {}
+    methods: dict[str, ast.FunctionDef] = {}
+    assert isinstance(node, ast.ClassDef)
     for base in node.bases:
         if isinstance(base, ast.Name) and (definition := find_definition(module, base.id)):
             methods |= public_methods(*definition)

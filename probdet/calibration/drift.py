@@ -302,7 +302,7 @@ def _permutation_test(
     """Return the overall p-value, and each figure's, by Westfall and Young's least-p method."""
     from scipy.stats import rankdata
 
-    is_new = np.repeat(np.float32([0, 1]), [len(before.classes), len(now.classes)])
+    is_new = np.repeat(np.array([0, 1], np.float32), [len(before.classes), len(now.classes)])
     shuffled = np.random.default_rng(0).permuted(np.tile(is_new, (_PERMUTATIONS, 1)), axis=1)
     labellings = np.vstack([is_new, shuffled]) - is_new.mean()  # the true one comes first
 
@@ -330,7 +330,7 @@ def _class_names(
 ) -> list[str]:
     classes = predictions.metadata.classes or getattr(fitted, "classes", None)
     names = {} if classes is None else dict(zip(map(str, classes.ids), classes.names, strict=True))
-    return [names.get(key, key) for key in category_ids]
+    return [str(names.get(key, key)) for key in category_ids]
 
 
 def _changed_classes(

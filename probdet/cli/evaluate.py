@@ -41,8 +41,10 @@ def run(args: Namespace) -> None:
     metrics = canonical_names([name for word in args.metrics for name in word.split(",")])
     in_distribution = None
     if args.in_distribution:
+        familiar_gt, familiar_predictions = args.in_distribution
         in_distribution = evaluate(
-            *args.in_distribution,
+            familiar_gt,
+            familiar_predictions,
             score_threshold=args.score_threshold,
             protocol=args.protocol,
             **options.corrections(args),

@@ -202,7 +202,7 @@ def train(
     if not weight.any():
         return start
     weights = {name: values.copy() for name, values in start.items()}
-    rng = np.random.default_rng([steps, np.count_nonzero(weight)])
+    rng = np.random.default_rng([steps, int(np.count_nonzero(weight))])
     batches = rng.choice(len(weight), (steps, _BATCH), p=weight / weight.sum())
     momentum = {name: np.zeros_like(values) for name, values in weights.items()}
     power = {name: np.zeros_like(values) for name, values in weights.items()}
