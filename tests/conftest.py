@@ -94,7 +94,8 @@ def trained(train_command, scenes, tmp_path_factory):
             options = ["PROBDET.DROPOUT", 0.1, "MODEL.DETR.DROPOUT", 0.05, "PROBDET.HARDNESS", True]
             options += ["PROBDET.EMBEDDING.DIM", 8, "DATASETS.TEST", scenes["test"]]
             options += ["DATASETS.CALIBRATION", scenes["val"]] * (detector == "retinanet")
-            assert main(train_command(detector, out, *options, iterations=150)) == 0
+            iterations = 300 if detector == "detr" else 150  # DETR is slow to start learning
+            assert main(train_command(detector, out, *options, iterations=iterations)) == 0
             runs[detector] = out
         return runs[detector]
 

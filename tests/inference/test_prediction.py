@@ -131,10 +131,11 @@ def test_sharded_predictions_equal_a_single_processs(trained, scenes, tmp_path):
 
 
 @pytest.mark.parametrize("detector", DETECTORS)
-def test_bf16_keeps_boxes_precise(detector, trained, scene):
+def test_bf16_keeps_boxes_precise(detector, trained, scene, monkeypatch):
+    run = trained(detector)
+    monkeypatch.setattr("probdet.devices._has_instructions", lambda *_: True)  # emulate if need be
     full, half = (
-        probdet.Predictor.load(trained(detector), precision=p, raw=True)(scene)
-        for p in ("fp32", "bf16")
+        probdet.Predictor.load(run, precision=p, raw=True)(scene) for p in ("fp32", "bf16")
     )
     assert 0 < abs(half.mean - full.mean[0]).max(1).min() < 1
 
