@@ -228,11 +228,6 @@ class GaussianDetector(nn.Module):
             scores = torch.from_numpy(np.array(scores))  # a copy: torch takes no reversed view
         return int(self.detection_cap.limit(scores))
 
-    @property
-    def max_detections(self) -> int:
-        """The number of detections beyond which only confident ones are kept."""
-        return self.detection_cap.count
-
     def framed(self, detections: Candidates, size: Tensor) -> Candidates:
         """Clip boxes to the image and drop the empty ones, if the stock detector does so."""
         if not self.clips_detections:

@@ -34,14 +34,7 @@ _RECORD = "corrections"
 class Corrections:
     """How results differ from what their file's format prescribes. None means "check it".
 
-    Attributes:
-        box_format: what a box's four numbers are: "xywh", "xyxy", "cxcywh" or "yxyx" in pixels, or
-            one of them followed by "-relative", "-percent" or "-permille" of the image.
-        class_shift: added to each category id.
-        class_ids: "from-0" or "from-1" if the ids are positions in the list of classes, or what
-            each id stands for, as in "0=3,1=2" or {0: "nut", 1: "bolt"}.
-        score_scale: what scores are divided by, such as 100.
-        join_by_id: whether to join images by id even though their file names differ.
+    The fields are the arguments of `probdet.data.correct_predictions`, which explains each.
     """
 
     box_format: str | None = None
