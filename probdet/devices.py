@@ -1,6 +1,9 @@
 """Where networks run, and in which precision."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -40,6 +43,25 @@ def usable_precision(precision: str, device: torch.device) -> str:
         precision,
     )
     return "fp32"
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Keep a GPU's convolutions from rounding float32 to the ten bits of TF32, as is their default.
+
+    That rounding turns the last bits, in which batch sizes and devices differ, into whole pixels.
+    """
+    cudnn = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from PyTorch 2.9, which refuses a mix of the two switches
+        owner, switch, exact = cudnn.conv, "fp32_precision", cast(object, "ieee")
+    else:
+        owner, switch, exact = cudnn, "allow_tf32", False
+    before = getattr(owner, switch)
+    setattr(owner, switch, exact)
+    try:
+        yield
+    finally:
+        setattr(owner, switch, before)
 
 
 def _has_instructions(precision: str, device: torch.device) -> bool:

@@ -32,12 +32,11 @@ def test_losses_and_their_gradients_equal_the_cpus(loss):
 
 
 @pytest.mark.parametrize("shape", [(37, 50), (300, 200), (1, 400)])
-def test_resizing_equals_pillows_within_one_level(shape):
+def test_resizing_equals_pillows(shape):
     cfg = load_config("demo/retinanet", ["INPUT.FORMAT", "BGR"])
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     on_cpu, on_gpu = (network_input(cfg, pixels, torch.device(d)) for d in ("cpu", "cuda"))
-    assert (on_gpu.cpu() - on_cpu).abs().max() <= 1
-    assert (on_gpu.cpu() != on_cpu).float().mean() < 0.03
+    assert torch.equal(on_gpu.cpu(), on_cpu)
 
 
 @pytest.mark.parametrize("detector", DETECTORS)

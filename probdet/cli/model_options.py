@@ -37,6 +37,12 @@ def add_predictor(parser: ArgumentParser) -> None:
         help="of the network's arithmetic (default: fp32, or an .onnx file's own, such as int8)",
     )
     group.add_argument(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="the most images of one shape to run together (default: 8 on a GPU, 1 on a CPU)",
+    )
+    group.add_argument(
         "--merge",
         default="nms",
         help="overlapping boxes are dropped by nms (default), or fused by bayes_od or bayes_od_ci",
@@ -109,6 +115,7 @@ def predictor(args: Namespace) -> "Predictor":
         raw=args.raw,
         calibration=args.calibration,
         certificate=args.certificate,
+        batch_size=args.batch_size,
     )
 
 

@@ -92,7 +92,7 @@ def detect_on(
             continue
         objects = gt[objects_by_image[row]]
         if gt.relative:
-            objects = objects.replace(box=objects.box * ((image.width, image.height) * 2))
+            objects = objects.replace(box=objects.box * (image.size * 2))
         yield row, predictor.detect(image)[0].to("cpu"), objects
 
 

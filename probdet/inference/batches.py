@@ -1,14 +1,20 @@
-"""The forms in which a `Predictor` takes images: alone or several together, and as tensors."""
+"""Several images at once: the forms in which they come, and their grouping into batches."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
 from probdet.distributions.arrays import namespace
 from probdet.errors import InputError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 _CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
+_BATCHES_AHEAD = 4  # photos come in a few common shapes, so a batch needs several to choose from
 
 
 def is_batch(images: Any) -> bool:
@@ -42,3 +48,31 @@ def from_tensor(image: Any) -> Any:
             )
         image = levels.to(torch.uint8)
     return image.contiguous().numpy()
+
+
+def map_batches(
+    function: Callable[[list[Item]], Sequence[Result]],
+    items: Iterable[Item],
+    shape_of: Callable[[Item], Hashable],
+    batch_size: int,
+) -> Iterator[Result]:
+    """Call `function` on batches of items of one shape, holding only a few batches at a time.
+
+    Returns:
+        Each item's result, in the order of `items`.
+
+    Example:
+        >>> list(map_batches(lambda words: [len(words)] * len(words), ["a", "bc", "d"], len, 2))
+        [2, 1, 2]
+    """
+    items, window_size = iter(items), 1 if batch_size == 1 else _BATCHES_AHEAD * batch_size
+    while window := list(islice(items, window_size)):
+        positions_by_shape = defaultdict(list)
+        for position, item in enumerate(window):
+            positions_by_shape[shape_of(item)].append(position)
+        results: dict[int, Result] = {}
+        for positions in positions_by_shape.values():
+            for start in range(0, len(positions), batch_size):
+                batch = positions[start : start + batch_size]
+                results.update(zip(batch, function([window[i] for i in batch]), strict=True))
+        yield from (results[position] for position in range(len(window)))

@@ -6,11 +6,11 @@ imported only when a PyTorch model is loaded.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload, runtime_checkable
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from probdet.data.fingerprints import Fingerprints
 from probdet.data.images import ImageLike, read_image
 from probdet.errors import InputError
 from probdet.files import PathLike
-from probdet.inference.batches import from_tensor, is_batch
+from probdet.inference.batches import from_tensor, is_batch, map_batches
 from probdet.inference.steps import stored_calibration, with_precision
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import Id
@@ -63,13 +63,33 @@ class Backend(Protocol):
         """
 
 
+@runtime_checkable
+class BatchingBackend(Protocol):
+    """What a `Backend` adds if it can run up to `batch_size` images together."""
+
+    batch_size: int
+
+    def batch_shape(self, inputs: Any) -> Hashable:
+        """Return the shape that images must share, so that a batch adds no padding to any."""
+
+    def predict_batch(
+        self,
+        inputs: Sequence[Any],
+        sizes: Sequence[tuple[int, int]],
+        metadata: Metadata,
+        names: Sequence[tuple[Id, str]],
+    ) -> list[Predictions]:
+        """Return what `predict` would for each image. `names` has their ids and file names."""
+
+
 class PreparedImage(NamedTuple):
-    """A back end's inputs for one image, its original size, and whether it was trained on."""
+    """A back end's inputs for one image, and what its result will say of the image."""
 
     inputs: Any
-    height: int
-    width: int
-    is_training_image: bool = False
+    size: tuple[int, int]  # (width, height)
+    is_training_image: bool
+    image_id: Id
+    file_name: str
 
 
 class Predictor:
@@ -125,6 +145,7 @@ class Predictor:
         raw: bool = False,
         calibration: PathLike | None = None,
         certificate: PathLike | None = None,
+        batch_size: int | None = None,
     ) -> Self:
         """Load a trained model, with the calibration that it holds.
 
@@ -140,11 +161,16 @@ class Predictor:
             options: KEY VALUE pairs in one flat list, which override the model's config.
             raw: leave out the calibration that the model holds.
             calibration, certificate: files to apply after the model's own calibration.
+            batch_size: how many images of one shape may go through the network together. The
+                default is 8 on a GPU, and 1 on a CPU, which gains little from more. Exported files
+                and dropout runs take one image at a time.
 
         Returns:
             A predictor to call on images.
         """
         models = [model] if isinstance(model, str | OsPathLike) else model
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"`batch_size` must be at least 1, not {batch_size}.")
         later_steps: list[FittedTransform] = []
         if calibration:
             later_steps.append(Calibration.load(calibration))
@@ -165,6 +191,7 @@ class Predictor:
             )
 
         from probdet.inference.loading import ensemble_metadata, load_checkpoints, load_member
+        from probdet.inference.torch_backend import TorchBackend
 
         checkpoints = load_checkpoints(models)
         members = [load_member(checkpoint, device, options) for checkpoint in checkpoints]
@@ -173,8 +200,8 @@ class Predictor:
         if not raw:
             steps += stored_calibration(checkpoints[0].calibration, checkpoints[0].source, metadata)
         training_images = Fingerprints.union([each.training_images for each in checkpoints])
-        settings = {"merge": merge, "dropout_runs": dropout_runs, "precision": precision}
-        return cls(members, metadata, [*steps, *later_steps], training_images, **settings)
+        backend = TorchBackend(members, merge, dropout_runs, precision, batch_size)
+        return cls(backend, metadata, [*steps, *later_steps], training_images)
 
     @classmethod
     def _load_graph(
@@ -229,42 +256,67 @@ class Predictor:
 
         Returns:
             The detections, best first, with corners in pixels of `image`. For several images, a
-            list with each one's, which are the same as it would get alone.
+            list with each one's, which are what it would get alone, but for rounding.
         """
         if not is_batch(image):
-            return self.run(self._read(image), *_id_and_name(image, image_id, 0))
+            return self._run(self._read(image, image_id, 0))
         ids = [None] * len(image) if image_id is None else image_id
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not is_batch(ids) or len(ids) != len(image):
             raise InputError(f"`image_id` must list an id for each of the {len(image)} images.")
-        return [
-            self.run(prepared, *_id_and_name(image[position], ids[position], position))
-            for position, prepared in enumerate(map_ahead(self._read, image))
-        ]
+        prepared = map_ahead(lambda i: self._read(image[i], ids[i], i), range(len(image)))
+        return list(self.run_each(prepared))
 
-    def _read(self, image: Any) -> PreparedImage:
+    def _read(self, image: Any, given_id: Id | None, position: int) -> PreparedImage:
+        file_name = Path(image).name if isinstance(image, str | Path) else ""
+        image_id = (file_name or position) if given_id is None else given_id
         pixels = read_image(from_tensor(image), scaling=self.backend.sixteen_bit_scaling)
-        return self.prepare(pixels)
+        return self.prepare(pixels, image_id, file_name)
 
-    def prepare(self, pixels: np.ndarray, original: np.ndarray | None = None) -> PreparedImage:
+    def prepare(
+        self, pixels: np.ndarray, image_id: Id, file_name: str, original: np.ndarray | None = None
+    ) -> PreparedImage:
         """Do the part of a call that can run in another thread.
 
         Args:
             pixels: (H, W, 3) uint8 RGB.
+            image_id, file_name: how the result will name the image.
             original: the image as it was read, if `pixels` is a corruption of it.
         """
         is_training_image = (
             self.training_images is not None
             and Fingerprints.of(pixels if original is None else original) in self.training_images
         )
-        height, width = pixels.shape[:2]
-        return PreparedImage(self.backend.prepare(pixels), height, width, is_training_image)
+        inputs, (height, width) = self.backend.prepare(pixels), pixels.shape[:2]
+        return PreparedImage(inputs, (width, height), is_training_image, image_id, file_name)
 
-    def run(self, image: PreparedImage, image_id: Id, file_name: str) -> Predictions:
-        """Do the rest of a call: run the network, and apply calibrations and certificates."""
-        predictions = self.backend.predict(
-            image.inputs, (image.width, image.height), self.raw_metadata, image_id, file_name
+    def run_each(self, images: Iterable[PreparedImage]) -> Iterator[Predictions]:
+        """Do the rest of a call for each image, in batches if the back end takes them."""
+        backend = self.backend
+        if not isinstance(backend, BatchingBackend):
+            return map(self._run, images)
+
+        def run_batch(batch: list[PreparedImage]) -> list[Predictions]:
+            results = backend.predict_batch(
+                [image.inputs for image in batch],
+                [image.size for image in batch],
+                self.raw_metadata,
+                [(image.image_id, image.file_name) for image in batch],
+            )
+            return list(map(self._finish, results, batch))
+
+        return map_batches(
+            run_batch, images, lambda image: backend.batch_shape(image.inputs), backend.batch_size
         )
+
+    def _run(self, image: PreparedImage) -> Predictions:
+        raw = self.backend.predict(
+            image.inputs, image.size, self.raw_metadata, image.image_id, image.file_name
+        )
+        return self._finish(raw, image)
+
+    def _finish(self, predictions: Predictions, image: PreparedImage) -> Predictions:
+        """Mark a training image as such, and apply calibrations and certificates."""
         if image.is_training_image:
             predictions = predictions.with_metadata(trained_on=predictions.metadata.images)
         for step in self._marked_steps:
@@ -283,10 +335,4 @@ class Predictor:
 
     def detect(self, image: PreparedImage) -> "list[Candidates]":
         """Return a PyTorch model's raw detections in each run, with its head's features."""
-        return cast("TorchBackend", self.backend).detect(image.inputs, (image.width, image.height))
-
-
-def _id_and_name(image: Any, given_id: Id | None, position: int) -> tuple[Id, str]:
-    """Return the id and the file name by which a result knows an image."""
-    file_name = Path(image).name if isinstance(image, str | Path) else ""
-    return (file_name or position) if given_id is None else given_id, file_name
+        return cast("TorchBackend", self.backend).detect([image.inputs], [image.size])[0]

@@ -1,12 +1,13 @@
 """From RGB pixels to a network's input."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from PIL import Image
-from torch.nn.functional import interpolate
 
-from probdet.inference.sizes import ResizeRule
+from probdet.inference.sizes import FIXED_POINT_ONE, ResizeRule, pillow_taps, shrinks_height_first
 
 
 def to_tensor(cfg: CfgNode, pixels: np.ndarray) -> torch.Tensor:
@@ -19,14 +20,29 @@ def network_input(cfg: CfgNode, pixels: np.ndarray, device: torch.device) -> tor
     """Return (H, W, 3) uint8 RGB `pixels` as the model's resized (3, H', W') input."""
     height, width = map(int, ResizeRule.of(cfg).resized(*pixels.shape[:2]))
     if device.type == "cuda":  # where Pillow would take nearly as long as the network
-        return _resized_as_by_pillow(to_tensor(cfg, pixels).to(device), height, width)
+        return resized_as_by_pillow(to_tensor(cfg, pixels).to(device), height, width)
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return to_tensor(cfg, np.asarray(resized))
 
 
-def _resized_as_by_pillow(image: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """Resize across and then down, rounding twice. Rounding once moves boxes up to a pixel."""
-    batch = image[None].float()
-    for size in ((image.shape[1], width), (height, width)):
-        batch = (interpolate(batch, size, mode="bilinear", antialias=True) + 0.5).floor()
-    return batch[0]
+def resized_as_by_pillow(image: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Return a (3, H, W) uint8 `image` as (3, `height`, `width`), equal to Pillow's in every pixel.
+
+    PyTorch's own resizing is a grey level off here and there, which moves some boxes by pixels.
+    """
+    if shrinks_height_first(image.shape[1], image.shape[2], height):
+        image = _resize_rows(image, height)
+    return _resize_rows(_resize_rows(image.mT, width).mT, height)
+
+
+def _resize_rows(image: torch.Tensor, count: int) -> torch.Tensor:
+    if image.shape[1] == count:
+        return image
+    rows, weights = _taps_on_device(image.shape[1], count, image.device)
+    total = (image[:, rows] * weights[:, :, None]).sum(2, dtype=torch.int32)
+    return ((total + FIXED_POINT_ONE // 2) // FIXED_POINT_ONE).to(torch.uint8)
+
+
+@lru_cache(maxsize=256)
+def _taps_on_device(length: int, count: int, device: torch.device) -> list[torch.Tensor]:
+    return [torch.from_numpy(taps).to(device) for taps in pillow_taps(length, count, np.arange)]

@@ -1,11 +1,20 @@
-"""The size to which a model resizes each image, for PyTorch models and for their graphs."""
+"""How a model resizes each image: to which size, and with which weights for its pixels.
 
+Training resizes with Pillow, which antialiases, weighs pixels in fixed point, and rounds to 8 bits
+after each of its two passes. Graphs and GPUs do the same with the functions here, which take
+integers or a graph's values.
+"""
+
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
+
+FIXED_POINT_ONE = 1 << 22
+_VERY_TALL = 100  # times its width
 
 
 class ResizeRule(NamedTuple):
@@ -26,7 +35,7 @@ class ResizeRule(NamedTuple):
         return cls(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, cfg.INPUT.SIZE_ROUNDING)
 
     def resized(self, height: Any, width: Any) -> tuple[Any, Any]:
-        """Return the new height and width, from integers or from a graph's values."""
+        """Return the new height and width."""
         if not self.shortest:
             return height, width
         short, long = np.minimum(height, width), np.maximum(height, width)
@@ -34,3 +43,25 @@ class ResizeRule(NamedTuple):
         short = np.maximum((short * scale + 0.5).astype(np.int64), 1)
         long = (long * scale + (1e-6 if self.rounding == "down" else 0.5)).astype(np.int64)
         return np.where(height <= width, short, long), np.where(height <= width, long, short)
+
+
+def shrinks_height_first(height: Any, width: Any, new_height: Any) -> Any:
+    """Return whether Pillow's first pass goes down the image, and not across it as usual."""
+    return (height > _VERY_TALL * width) & (new_height < height)
+
+
+def pillow_taps(length: Any, count: Any, arange: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Return the weights of a bilinear resizing of `length` rows to `count`.
+
+    Returns:
+        The T source rows under each new row, and their fixed-point weights, (count, T) each.
+    """
+    scale = length / count
+    support = np.maximum(scale, 1)
+    centre = (arange(count)[:, None] + 0.5) * scale
+    first = np.maximum((centre - support + 0.5).astype(np.int64), 0)
+    end = np.minimum((centre + support + 0.5).astype(np.int64), length)
+    rows = first + arange((end - first).max())
+    tent = (1 - abs((rows - centre + 0.5) * (1 / support))).clip(min=0) * (rows < end)
+    weights = tent / tent.sum(1, keepdims=True)
+    return np.minimum(rows, length - 1), (weights * FIXED_POINT_ONE + 0.5).astype(np.int32)

@@ -1,6 +1,7 @@
 """Predicting on many images: decoding ahead, and sharing the work among processes."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator
 from itertools import repeat
 
@@ -42,7 +43,8 @@ def prepared_images(
             if isinstance(frame, InputError):
                 raise frame
             pixels = source.read(row, scaling) if frame is None else frame
-            return predictor.prepare(corruption(pixels, ids[row]) if corruption else pixels, pixels)
+            shown = corruption(pixels, ids[row]) if corruption else pixels
+            return predictor.prepare(shown, ids[row], source.images.file_name[row], pixels)
         except InputError as error:
             logger.warning("Skipped: %s", error)
             return None
@@ -60,15 +62,22 @@ def predict_each(
     predictor: Predictor, source: ImageSource, corruption: Corruption | None = None
 ) -> Iterator[Predictions | None]:
     """Yield each image's predictions in the source's order, or None if it cannot be read."""
-    names = zip(source.images.id.tolist(), source.images.file_name, strict=True)
-    frames = source.frames() if isinstance(source, VideoSource) else [None] * len(source)
-    images = prepared_images(predictor, source, corruption)
-    for image, name, frame in zip(images, names, frames, strict=True):
-        if image is None:
-            yield None
-            continue
-        predictions = predictor.run(image, *name)
-        yield predictions if frame is None else _with_frame(predictions, *frame)
+    frames = source.frames() if isinstance(source, VideoSource) else None
+    waiting_rows: deque[int] = deque()  # of the images that are on their way through the network
+
+    def readable_images() -> Iterator[PreparedImage]:
+        for row, image in enumerate(prepared_images(predictor, source, corruption)):
+            if image is not None:
+                waiting_rows.append(row)
+                yield image
+
+    next_row = 0
+    for predictions in predictor.run_each(readable_images()):
+        row = waiting_rows.popleft()
+        yield from repeat(None, row - next_row)
+        yield predictions if frames is None else _with_frame(predictions, *frames[row])
+        next_row = row + 1
+    yield from repeat(None, len(source) - next_row)
 
 
 def _with_frame(predictions: Predictions, video: str, number: int) -> Predictions:

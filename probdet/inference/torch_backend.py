@@ -1,6 +1,6 @@
-"""The PyTorch back end: one detector, an ensemble or Monte Carlo dropout, on one image."""
+"""The PyTorch back end: one detector, an ensemble or Monte Carlo dropout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,7 +9,7 @@ from detectron2.layers import ROIAlign
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor, nn
 
-from probdet.devices import PRECISIONS, usable_precision
+from probdet.devices import PRECISIONS, exact_float32, usable_precision
 from probdet.errors import InputError, check_choice
 from probdet.inference.loading import Member
 from probdet.inference.merging import MERGES
@@ -22,6 +22,10 @@ from probdet.modeling.fusion import fuse_layers
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import Id
 
+_GPU_BATCH_SIZE = 8
+
+Size = tuple[int, int]  # an original image's (width, height)
+
 
 class TorchBackend:
     """Runs PyTorch detectors for a `Predictor`. They can no longer be trained or saved afterwards.
@@ -31,6 +35,7 @@ class TorchBackend:
         merge: a name in `MERGES`.
         dropout_runs: how many runs of Monte Carlo dropout to mix, or 0 for no dropout.
         precision: a name in `PRECISIONS`.
+        batch_size: as for `Predictor.load`.
     """
 
     def __init__(
@@ -39,9 +44,15 @@ class TorchBackend:
         merge: str = "nms",
         dropout_runs: int = 0,
         precision: str = "fp32",
+        batch_size: int | None = None,
     ) -> None:
         self.members, self.merge, self.dropout_runs = members, merge, dropout_runs
-        self.precision = usable_precision(precision, members[0].model.device)
+        self.device = members[0].model.device
+        self.precision = usable_precision(precision, self.device)
+        if batch_size is None:
+            batch_size = _GPU_BATCH_SIZE if self.device.type == "cuda" else 1
+        # Dropout's masks would depend on an image's place in its batch.
+        self.batch_size = 1 if dropout_runs else batch_size
         self.activation = members[0].model.activation
         self.sixteen_bit_scaling = members[0].cfg.INPUT.SIXTEEN_BIT_SCALING
         self._check_settings()
@@ -73,47 +84,80 @@ class TorchBackend:
         """Return a (3, H', W') input for each member, from (H, W, 3) uint8 RGB `pixels`."""
         return [network_input(cfg, pixels, model.device) for model, cfg in self.members]
 
+    def batch_shape(self, inputs: list[Tensor]) -> Hashable:
+        """Return the padded size of each member's input. See `BatchingBackend.batch_shape`."""
+        pairs = zip(self.members, inputs, strict=True)
+        return tuple(model.padded_size(*pixels.shape[1:]) for (model, _), pixels in pairs)
+
     def predict(
-        self,
-        inputs: list[Tensor],
-        size: tuple[int, int],
-        metadata: Metadata,
-        image_id: Id,
-        file_name: str,
+        self, inputs: list[Tensor], size: Size, metadata: Metadata, image_id: Id, file_name: str
     ) -> Predictions:
         """Return one image's raw detections, with all runs mixed. See `Backend.predict`."""
-        width, height = size
-        runs = [
-            to_predictions(detections.to_instances(height, width), metadata, image_id, file_name)
-            for detections in self.detect(inputs, size)
+        return self.predict_batch([inputs], [size], metadata, [(image_id, file_name)])[0]
+
+    def predict_batch(
+        self,
+        inputs: Sequence[list[Tensor]],
+        sizes: Sequence[Size],
+        metadata: Metadata,
+        names: Sequence[tuple[Id, str]],
+    ) -> list[Predictions]:
+        """Return each image's raw detections. See `BatchingBackend.predict_batch`."""
+        per_image = zip(self._detect_within_memory(inputs, sizes), sizes, names, strict=True)
+        return [
+            self._mixed(
+                [to_predictions(run.to_instances(height, width), metadata, *name) for run in runs]
+            )
+            for runs, (width, height), name in per_image
         ]
+
+    def _mixed(self, runs: list[Predictions]) -> Predictions:
         if len(runs) == 1:
             return runs[0]
         mixed = mix(runs)
         return mixed[: self.members[0].model.detection_limit(mixed.score)]
 
+    def _detect_within_memory(
+        self, inputs: Sequence[list[Tensor]], sizes: Sequence[Size]
+    ) -> list[list[Candidates]]:
+        """Return what `detect` does, and halve the batch size whenever the GPU runs out."""
+        per_image: list[list[Candidates]] = []
+        while len(per_image) < len(inputs):
+            batch = slice(len(per_image), len(per_image) + self.batch_size)
+            try:
+                per_image += self.detect(inputs[batch], sizes[batch])
+            except torch.OutOfMemoryError:
+                if len(inputs[batch]) == 1:
+                    raise
+                self.batch_size = len(inputs[batch]) // 2
+        return per_image
+
     @torch.no_grad()
-    def detect(self, inputs: list[Tensor], size: tuple[int, int]) -> list[Candidates]:
-        """Return the detections of each run of each member, in an image of (width, height)."""
-        runs = []
-        for (model, _), pixels in zip(self.members, inputs, strict=True):
-            image_size = torch.tensor(size, device=model.device).float()
-            with self._precision_and_seed(model.device):
-                images = model.preprocess_image([{"image": pixels}])
+    def detect(
+        self, inputs: Sequence[list[Tensor]], sizes: Sequence[Size]
+    ) -> list[list[Candidates]]:
+        """Return, for each image of one `batch_shape`, the detections of each member's runs."""
+        per_image: list[list[Candidates]] = [[] for _ in inputs]
+        image_sizes = torch.tensor(sizes, device=self.device).float()
+        for (model, _), batch in zip(self.members, zip(*inputs, strict=True), strict=True):
+            with self._precision_and_seed():
+                images = model.preprocess_image([{"image": pixels} for pixels in batch])
                 encoded = model.encode(images)  # shared by all dropout runs
                 passes = [
-                    model.candidates(encoded, images, image_size[None])[0]
+                    model.candidates(encoded, images, image_sizes)
                     for _ in range(self.dropout_runs or 1)
                 ]
-            for candidates in passes:
-                merged = MERGES[self.merge](candidates, model.survivors(candidates))
-                runs.append(model.framed(merged, image_size))
-        return runs
+            for one_pass in passes:
+                for runs, candidates, size in zip(per_image, one_pass, image_sizes, strict=True):
+                    merged = MERGES[self.merge](candidates, model.survivors(candidates))
+                    runs.append(model.framed(merged, size))
+        return per_image
 
     @contextmanager
-    def _precision_and_seed(self, device: torch.device) -> Iterator[None]:
-        dtype, seeded = PRECISIONS[self.precision], self.dropout_runs > 0
+    def _precision_and_seed(self) -> Iterator[None]:
+        device, dtype, seeded = self.device, PRECISIONS[self.precision], self.dropout_runs > 0
         with (
+            exact_float32(),
             torch.autocast(device.type, dtype, enabled=dtype is not None),
             torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seeded),
         ):

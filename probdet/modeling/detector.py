@@ -93,6 +93,11 @@ class GaussianDetector(nn.Module):
         """The part of the network whose dropout layers Monte Carlo dropout switches on."""
         raise NotImplementedError
 
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """Return the (height, width) to which `preprocess_image` pads an input that comes alone."""
+        multiple = self.backbone.size_divisibility or 1
+        return height + -height % multiple, width + -width % multiple
+
     def add_heads(
         self, options: CfgNode, channels: tuple[int, int], slots: int, initial_sigma: float
     ) -> None:

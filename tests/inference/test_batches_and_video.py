@@ -7,12 +7,14 @@ import av
 import numpy as np
 import pytest
 import torch
+from conftest import DETECTORS
 from PIL import Image
 
 import probdet
 from probdet import InputError, file_kinds
 from probdet.data.video import VideoSource
 from probdet.inference import resumable
+from probdet.inference.torch_backend import TorchBackend
 from probdet.visualization.video import draw_video, is_of_video
 
 V1 = Path(__file__).parents[1] / "released/v1"
@@ -53,6 +55,100 @@ def test_every_form_of_batch_gives_each_image_what_it_gets_alone(predictor):
         predictor(array, 7)
     with pytest.raises(InputError, match="from 0 to 1"):
         predictor(tensor.float())
+
+
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    """How many images each pass through a network has had."""
+    sizes, detect = [], TorchBackend.detect
+
+    def counted(backend, inputs, image_sizes):
+        sizes.append(len(inputs))
+        return detect(backend, inputs, image_sizes)
+
+    monkeypatch.setattr(TorchBackend, "detect", counted)
+    return sizes
+
+
+def assert_same_detections(result, expected):
+    assert result.metadata.images.to_lists() == expected.metadata.images.to_lists()
+    assert len(result) == len(expected)
+    if not len(expected):
+        return
+    # The order of near-equal scores is a matter of rounding.
+    distances = abs(expected.mean[:, None] - result.mean).max(2)
+    result = result[(distances + (expected.category_id[:, None] != result.category_id)).argmin(1)]
+    np.testing.assert_allclose(result.mean, expected.mean, atol=2e-3)
+    np.testing.assert_allclose(result.score, expected.score, atol=1e-4)
+    np.testing.assert_allclose(result.sigma, expected.sigma, rtol=1e-3)
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_batches_go_by_shape_and_change_no_result(detector, trained, scenes, batch_sizes):
+    pictures = [np.array(Image.open(path)) for path in sorted(scenes["test"].parent.glob("*.png"))]
+    crops = np.s_[:, :], np.s_[:60, :], np.s_[:61, :], np.s_[:, :50]
+    images = [picture[crops[n % 4]] for n, picture in enumerate(pictures)]
+    models = [trained(detector)] * (2 if detector == "faster_rcnn" else 1)  # and an ensemble
+    predictor = probdet.Predictor.load(models, options=["INPUT.MIN_SIZE_TEST", 0], batch_size=8)
+    batch_sizes.clear()  # of the training run's own evaluation
+    together = predictor(images)
+    # A feature pyramid pads its input, so that images of nearly one shape go together.
+    assert batch_sizes == ([5, 5, 5, 5] if detector == "detr" else [5, 8, 2, 5])
+    assert sum(map(len, together)) > len(images)
+    for position, (image, result) in enumerate(zip(images, together, strict=True)):
+        assert_same_detections(result, predictor(image, position))
+
+
+def test_batches_shrink_when_memory_runs_out(monkeypatch, batch_sizes):
+    detect = TorchBackend.detect
+
+    def within_memory(backend, inputs, sizes):
+        if len(inputs) > room:
+            raise torch.OutOfMemoryError
+        return detect(backend, inputs, sizes)
+
+    monkeypatch.setattr(TorchBackend, "detect", within_memory)
+    predictor, room = probdet.Predictor.load(V1 / "retinanet.pth", batch_size=8), 3
+    results = predictor(FRAMES)
+    assert batch_sizes == [2, 2, 1]
+    for position, frame in enumerate(FRAMES):
+        assert_same_detections(results[position], predictor(frame, position))
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        predictor(FRAMES)
+
+
+def test_dropout_runs_do_not_depend_on_the_batch(trained, scenes):
+    predictor = probdet.Predictor.load(trained("retinanet"), dropout_runs=2, batch_size=4)
+    images = sorted(scenes["test"].parent.glob("*.png"))[:2]
+    assert len(alone := predictor(images[1]))
+    assert_same_detections(predictor(images)[1], alone)
+
+
+def test_a_batched_command_skips_unreadable_images(predictor, probdet_cli, batch_sizes, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    for number in range(7):
+        Image.fromarray(FRAMES[number % 5]).save(folder / f"{number}.png")
+    for number in (0, 3, 6):
+        (folder / f"{number}.png").write_bytes(b"damaged")
+    command = "predict", V1 / "retinanet.pth", folder, "--out", tmp_path / "p.parquet"
+    assert "skipped 3 unreadable" in probdet_cli(*command, "--batch-size", 3, status=1)
+    assert batch_sizes == [3, 1]
+    written = probdet.read_predictions(tmp_path / "p.parquet")
+    for name in ("1.png", "2.png", "4.png", "5.png"):
+        expected = predictor(folder / name)
+        np.testing.assert_allclose(written[written.image_id == name].score, expected.score, 1e-3)
+    assert "--batch-size must be at least 1" in probdet_cli(*command, "--batch-size", 0, status=2)
+
+
+def test_a_network_runs_without_tf32_and_leaves_the_setting_as_it_was(predictor):
+    convolutions, during = torch.backends.cudnn.conv, []
+    backbone = predictor.members[0].model.backbone
+    with backbone.register_forward_hook(lambda *_: during.append(convolutions.fp32_precision)):
+        predictor(SCENE)
+    assert during == ["ieee"]
+    assert convolutions.fp32_precision == "tf32"
+    assert torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "json"])

@@ -17,6 +17,8 @@ import probdet
 from probdet.data.scenes import write_scenes
 from probdet.inference.merging import MERGES, bayes_od
 from probdet.inference.merging.mixture import mix
+from probdet.inference.preprocessing import resized_as_by_pillow
+from probdet.inference.torch_backend import TorchBackend
 from probdet.modeling.candidates import Candidates, CodedBoxes
 from probdet.modeling.weights.checkpoint import BUILT_IN, Checkpoint
 from probdet.structures import Classes, Metadata, Predictions
@@ -96,17 +98,17 @@ def test_an_interrupted_run_goes_on_and_is_never_stale(
     trained, scenes, probdet_cli, tmp_path, monkeypatch
 ):
     images = shutil.copytree(scenes["val"].parent, tmp_path / "images")
-    command = ["predict", trained("retinanet"), images, "--out"]
-    run = probdet.Predictor.run
+    command = ["predict", trained("retinanet"), images, "--batch-size", 1, "--out"]
+    run = TorchBackend.predict_batch
     done = []
 
     def counted(*arguments):
-        done.append(arguments[2])
+        done.extend(image_id for image_id, _ in arguments[-1])
         if len(done) == 35:
             raise KeyboardInterrupt
         return run(*arguments)
 
-    monkeypatch.setattr(probdet.Predictor, "run", counted)
+    monkeypatch.setattr(TorchBackend, "predict_batch", counted)
     probdet_cli(*command, tmp_path / "p.parquet", status=130)
     assert not (tmp_path / "p.parquet").exists()
     shutil.copy(images / "val_00039.png", images / "val_00020.png")
@@ -270,3 +272,13 @@ def test_the_built_in_model_on_real_images(data, probdet_cli, tmp_path):
     assert (report.images, report.regions_calibrated) == (2, True)
     assert "Left out 1 images that the model was fitted on" in str(report)
     assert report.ap["AP50"] > 0.4
+
+
+def test_the_resizing_for_gpus_equals_pillows_in_every_pixel():
+    random = np.random.default_rng(0)
+    shapes = [(2, 700, 5, 3), (700, 2, 50, 5), (1, 1, 9, 9), (480, 640, 800, 1067), (9, 7, 9, 3)]
+    for height, width, *new_shape in [*shapes, *random.integers(1, 200, (40, 4)).tolist()]:
+        pixels = random.choice(np.uint8([0, 1, 77, 200, 255]), (height, width, 3))
+        expected = Image.fromarray(pixels).resize(new_shape[::-1], Image.Resampling.BILINEAR)
+        resized = resized_as_by_pillow(torch.from_numpy(pixels).permute(2, 0, 1), *new_shape)
+        np.testing.assert_array_equal(resized.permute(1, 2, 0), expected)
