@@ -11,11 +11,13 @@ from pycocotools.cocoeval import COCOeval
 from probdet.structures import Classes, GroundTruth, Images, Predictions
 
 
-def pycocotools_evaluation(gt_path, predictions_path, limit=100):
+def pycocotools_evaluation(gt_path, predictions_path, limit=100, taus=None):
     with contextlib.redirect_stdout(io.StringIO()):
         gt = COCO(str(gt_path))
         evaluation = COCOeval(gt, gt.loadRes(str(predictions_path)), "bbox")
         evaluation.params.maxDets[-1] = limit
+        if taus:
+            evaluation.params.iouThrs = np.array(taus)
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()

@@ -9,8 +9,10 @@ from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError, check_choice
 from probdet.evaluation import metrics as optional_metrics
 from probdet.evaluation import sections
+from probdet.evaluation.matching.greedy import GreedyMatching
+from probdet.evaluation.matching.ranking import rank_for_ap
 from probdet.evaluation.metrics.challenge_ap import challenge_ap
-from probdet.evaluation.metrics.coco_ap import CocoEvaluation
+from probdet.evaluation.metrics.coco_ap import COCO_TAUS, CocoEvaluation
 from probdet.evaluation.metrics.scores import mean, score_matches
 from probdet.evaluation.metrics.shift import against_familiar
 from probdet.evaluation.protocols import PROTOCOLS
@@ -18,6 +20,7 @@ from probdet.evaluation.report import Details, Report, to_builtins
 from probdet.files import PathLike
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
 from probdet.structures.corrections import check_score_threshold
+from probdet.threads import in_background
 
 
 def evaluate(
@@ -116,14 +119,16 @@ def evaluate_aligned(
     check_score_threshold(detections.predictions, score_threshold)
     rules = PROTOCOLS[protocol]
     limit = rules.detection_limit(detections)
-    coco = CocoEvaluation(detections, limit)
+    ranking = in_background(lambda: rank_for_ap(detections, limit))
+    matching = GreedyMatching(detections, detections.score, COCO_TAUS)
+    coco = in_background(lambda: CocoEvaluation(detections, matching, ranking.result(), limit))
 
     if score_threshold is not None:
         origin = "given"
     elif in_distribution is not None:
         score_threshold, origin = in_distribution.score_threshold, "in-distribution"
     else:
-        score_threshold = rules.threshold(detections, coco)
+        score_threshold = rules.threshold(detections, matching.verdicts(), coco)
         origin = "no detection is correct" if score_threshold is None else rules.threshold_origin
     kept = detections
     if score_threshold is not None:
@@ -142,7 +147,7 @@ def evaluate_aligned(
         further["shift"] = against_familiar(details, in_distribution.details)
 
     calibration_errors = sections.calibration_errors(details)
-    ap, class_ap = coco.summary(), {"AP": coco.per_class()}  # last, since it runs meanwhile
+    ap, class_ap = coco.result().summary(), {"AP": coco.result().per_class()}
     if detections.gt.rules.challenge_ap:
         per_class = challenge_ap(detections)
         class_ap["challenge_AP"] = per_class
@@ -161,4 +166,6 @@ def evaluate_aligned(
         **sections.caveats(details, predictions),
     }
     fields["notes"] += sections.notes_on_ap(detections, limit) + metric_notes
-    return Report(**to_builtins(fields), details=details)
+    return Report(
+        **to_builtins(fields), details=details, matching=matching, ranking=ranking.result()
+    )

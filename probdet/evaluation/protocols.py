@@ -4,12 +4,13 @@ The 2021 rules are reproduced with their faults, for comparing with published ta
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 
 from probdet.evaluation.matching import partitions
-from probdet.evaluation.matching.greedy import best_f1_threshold
+from probdet.evaluation.matching.greedy import GreedyMatches, best_f1_threshold
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     FALSE_POSITIVE,
@@ -20,12 +21,21 @@ from probdet.evaluation.matching.partitions import (
     TRUE_POSITIVE,
     Matches,
 )
-from probdet.evaluation.metrics.coco_ap import LIMIT, CocoEvaluation, detection_limit
+from probdet.evaluation.matching.ranking import LIMIT, detection_limit
+from probdet.evaluation.metrics.coco_ap import CocoEvaluation
 from probdet.evaluation.metrics.scores import ClassScores, Scores, proper_class_scores
 from probdet.structures import AlignedDetections
 from probdet.structures.overlaps import first_of_each, overlapping
 
 _ROWS_PER_BLOCK = 4096  # of class vectors, which may have to be read from their file
+
+
+def _best_f1(
+    detections: AlignedDetections, verdicts: GreedyMatches, coco: Future[CocoEvaluation]
+) -> float | None:
+    return best_f1_threshold(
+        detections.gt, detections.score, verdicts.not_ignored, verdicts.correct
+    )
 
 
 @dataclass(frozen=True)
@@ -43,9 +53,9 @@ class Protocol:
 
     match: Callable[[AlignedDetections], tuple[Matches, np.ndarray]] = partitions.match
     confidence: Callable[[AlignedDetections], np.ndarray] = lambda detections: detections.score
-    threshold: Callable[[AlignedDetections, CocoEvaluation], float | None] = (
-        lambda detections, coco: best_f1_threshold(detections)
-    )
+    threshold: Callable[
+        [AlignedDetections, GreedyMatches, Future[CocoEvaluation]], float | None
+    ] = _best_f1
     threshold_origin: str = "best F1"
     detection_limit: Callable[[AlignedDetections], int] = detection_limit
     class_scores: ClassScores = proper_class_scores
@@ -123,7 +133,7 @@ PROTOCOLS = {
     "harakeh2021": Protocol(
         match=_match_2021,
         confidence=_confidence_2021,
-        threshold=lambda detections, coco: _threshold_2021(coco),
+        threshold=lambda detections, verdicts, coco: _threshold_2021(coco.result()),
         threshold_origin="best F1 per class",
         detection_limit=lambda detections: LIMIT,
         class_scores=_class_scores_2021,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probdet.evaluation.matching.greedy import GreedyMatches, match_greedily
+from probdet.evaluation.matching.greedy import GreedyMatches, GreedyMatching, match_greedily
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     LEFT_OUT,
@@ -16,12 +16,13 @@ from probdet.evaluation.matching.partitions import (
     Matches,
     best_of_class,
 )
+from probdet.evaluation.matching.ranking import Ranking
 from probdet.evaluation.metrics.scores import Scores, matched_scores, true_labels
 from probdet.evaluation.slices import Outcomes, Slice, failing_slices, measure_slices, slicings
 from probdet.files import PathLike, write_json
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import iou
-from probdet.structures.hierarchy import with_ancestors
+from probdet.structures.hierarchy import objects_sought
 from probdet.structures.overlaps import first_of_each, overlapping
 
 FORMAT_VERSION = 1
@@ -72,6 +73,7 @@ class Report:
         further: the optional metrics, and the sections `shift` and `certificate`.
         notes: what a reader of the figures should know.
         details: the detections, matches and scores behind the figures. They are not in the JSON.
+        matching, ranking: likewise, how AP matched and ranked all the detections.
 
     Example:
         >>> report = probdet.evaluate("test.json", "test.parquet")  # doctest: +SKIP
@@ -98,6 +100,8 @@ class Report:
     further: dict[str, Any]
     notes: list[str]
     details: Details = field(compare=False)
+    matching: GreedyMatching = field(compare=False)
+    ranking: Ranking = field(compare=False)
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -128,7 +132,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures in built-in types, as the JSON has them."""
-        names = [f.name for f in fields(self) if f.name != "details"] + ["slices", "failing_slices"]
+        names = [f.name for f in fields(self) if f.compare] + ["slices", "failing_slices"]
         return {"version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
 
     def __getitem__(self, key: str) -> Any:
@@ -178,7 +182,8 @@ def detection_results(report: Report) -> dict[str, np.ndarray]:
     wrong_class = (partition <= DUPLICATE) & (label != kept.label[matches.detection])
     wrong_class &= verdicts.not_ignored[matches.detection]
     suspects = kept[matches.detection[wrong_class]]
-    wrong_class[wrong_class] = best_of_class(suspects, with_ancestors(kept.gt), iou)[1] < 0.5
+    annotations = objects_sought(kept.gt, suspects.image, suspects.label)
+    wrong_class[wrong_class] = best_of_class(suspects, annotations, iou)[1] < 0.5
     return {
         "row": kept.row[matches.detection],
         "detection": matches.detection,

@@ -8,11 +8,11 @@ import numpy as np
 from probdet.distributions.gaussian import GAUSSIAN_RADII, Gaussian
 from probdet.evaluation.matching.greedy import match_greedily
 from probdet.evaluation.matching.partitions import IGNORED, PARTITIONS, TAUS, matches_on_objects
+from probdet.evaluation.matching.ranking import LIMIT, is_crowded
 from probdet.evaluation.metrics.calibration_errors import (
     marginal_calibration_errors,
     regression_calibration_errors,
 )
-from probdet.evaluation.metrics.coco_ap import LIMIT, is_crowded
 from probdet.evaluation.metrics.scores import CellMeans, matched_scores, mean, partition_scores
 from probdet.evaluation.report import Details
 from probdet.structures import AlignedDetections, Predictions

@@ -2,6 +2,10 @@
 
 import numpy as np
 
+from probdet.distributions.arrays import row_blocks
+
+_ROWS_PER_BLOCK = 16384  # whose intermediate arrays stay in the processor's cache
+
 
 def from_xywh(boxes: np.ndarray) -> np.ndarray:
     """Return (..., 4) float64 corners for boxes given as (x, y, width, height)."""
@@ -19,11 +23,21 @@ def to_xywh(boxes: np.ndarray) -> np.ndarray:
     """
     result = np.array(boxes, dtype=np.float64)
     for axis in (0, 1):
-        low, high = result[..., axis], result[..., axis + 2]
-        size = high - low
-        tidy = size.round(9)
-        high[...] = np.where(low + tidy == high, tidy, size)
+        result[..., axis + 2] = _side(result, axis)
     return result
+
+
+def _side(boxes: np.ndarray, axis: int) -> np.ndarray:
+    low, high = boxes[..., axis], boxes[..., axis + 2]
+    size = high - low
+    tidy = size.round(9)
+    return np.where(low + tidy == high, tidy, size)
+
+
+def exact_area(boxes: np.ndarray) -> np.ndarray:
+    """Return the (N,) areas of (N, 4) boxes from the sides of `to_xywh`, as COCO has them."""
+    blocks = (boxes[rows] for rows in row_blocks(len(boxes), _ROWS_PER_BLOCK))
+    return np.concatenate([_side(block, 0) * _side(block, 1) for block in blocks])
 
 
 def area(boxes: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from probdet.structures.columns import Id
 from probdet.structures.ground_truth import Classes, GroundTruth, VerifiedLabels
-from probdet.structures.hierarchy import expanded_labels, lineages
+from probdet.structures.hierarchy import absent_classes, lineages
 
 _NAMES = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
 fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear,
@@ -126,11 +126,7 @@ def in_coco_classes(gt: GroundTruth, classes: Classes = COCO_CLASSES) -> GroundT
     target, direct = class_map(gt, classes), _counterparts(gt, classes)
     present = gt.verified[gt.verified.present & (target[gt.verified.label] >= 0)]
     # "No man" does not mean "no person", so only the mapped class itself can be absent.
-    image, label = np.divmod(expanded_labels(gt)[1], len(gt.classes))
-    is_mapped = np.isin(label, list(direct))
-    absent = VerifiedLabels(
-        image[is_mapped], label[is_mapped], np.zeros(is_mapped.sum(), dtype=bool)
-    )
+    absent = absent_classes(gt, among=np.array(list(direct), int))
     verified = VerifiedLabels.concatenate([present, absent])
 
     objects = gt[target[gt.label] >= 0]

@@ -1,14 +1,16 @@
 """Open Images' class hierarchy, and the image-level labels that it and LVIS have."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from probdet.distributions.arrays import row_blocks
 from probdet.structures.columns import concatenated_ranges, positions
-from probdet.structures.ground_truth import GroundTruth
+from probdet.structures.ground_truth import GroundTruth, VerifiedLabels
 
 _FAR = 1e7  # pixels; beyond the edge of any image
 _SAMPLE = 1000  # images that tell whether a whole file is expanded
+_ROWS_PER_BLOCK = 1 << 17  # that are copied to other classes at a time
 
 
 def lineages(parents: Sequence[Sequence[int]], count: int) -> list[list[int]]:
@@ -47,6 +49,52 @@ def with_ancestors(gt: GroundTruth) -> GroundTruth:
     return gt[rows].replace(label=label)
 
 
+def class_keys(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """Return one number for each of N pairs of an image and a class."""
+    return image * len(gt.classes) + label
+
+
+def count_by_class(gt: GroundTruth, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Return the (K,) numbers of the `chosen` objects in `with_ancestors(gt)`, copying none."""
+    counts = np.bincount(gt.label[chosen], minlength=len(gt.classes))
+    if not gt.parents:
+        return counts
+    label, ancestor = expand(np.arange(len(counts)), lineages(gt.parents, len(counts)))
+    return np.bincount(ancestor, counts[label], len(counts)).astype(np.int64)
+
+
+def objects_sought(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> GroundTruth:
+    """Return all of `with_ancestors(gt)` that detections of these images and classes can match.
+
+    A large dataset's copies for other classes would take several times its own memory.
+    """
+    if not gt.parents:
+        return gt
+    sought = np.sort(class_keys(gt, image, label))
+    blocks = _copies_among(gt, gt, lineages(gt.parents, len(gt.classes)), sought)
+    rows, index = map(np.concatenate, zip(*blocks, strict=True))
+    return gt[rows].replace(label=sought[index] % len(gt.classes))
+
+
+def _copies_among(
+    gt: GroundTruth, table: GroundTruth | VerifiedLabels, targets: list[list[int]], keys: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Copy each row of `table` to its label's `targets`, and look the copies up in sorted `keys`.
+
+    Yields:
+        Blocks of the rows whose copy is among the `class_keys`, and its first index in `keys`.
+    """
+    is_asked = np.bincount(keys // len(gt.classes), minlength=len(gt.images)) > 0
+    asked = np.flatnonzero(is_asked[table.image])
+    for block in row_blocks(len(asked), _ROWS_PER_BLOCK):
+        source, label = expand(table.label[asked[block]], targets)
+        rows = asked[block][source]
+        copies = class_keys(gt, table.image[rows], label)
+        index = keys.searchsorted(copies).clip(max=len(keys) - 1)
+        is_found = keys[index] == copies
+        yield rows[is_found], index[is_found]
+
+
 def unexpanded(gt: GroundTruth) -> GroundTruth:
     """Undo `with_ancestors` if it was done to the file, as to the challenge's `*_expanded.csv`.
 
@@ -79,20 +127,14 @@ def _without_copies(gt: GroundTruth) -> GroundTruth:
     return gt[np.sort(np.argsort(key_of_box, kind="stable")[kept])]
 
 
-def expanded_labels(gt: GroundTruth) -> tuple[np.ndarray, np.ndarray]:
-    """Return keys `image * K + class` of the classes known present, and of those known absent."""
+def absent_classes(gt: GroundTruth, among: np.ndarray) -> VerifiedLabels:
+    """Return the labels that say, or imply by the hierarchy, that one of `among` is absent."""
     assert gt.verified is not None
-    lines = lineages(gt.parents, len(gt.classes))
-    present, absent = gt.verified[gt.verified.present], gt.verified[~gt.verified.present]
-
-    def keys(image: np.ndarray, label: np.ndarray, targets: list[list[int]]) -> np.ndarray:
-        rows, label = expand(label, targets)
-        return np.unique(image[rows] * len(gt.classes) + label)
-
-    return (
-        keys(np.r_[gt.image, present.image], np.r_[gt.label, present.label], lines),
-        keys(absent.image, absent.label, descendants(lines)),
-    )
+    absent, wanted = gt.verified[~gt.verified.present], set(among.tolist())
+    below = descendants(lineages(gt.parents, len(gt.classes)))
+    rows, label = expand(absent.label, [sorted(wanted.intersection(line)) for line in below])
+    keys = np.unique(class_keys(gt, absent.image[rows], label))
+    return VerifiedLabels(*np.divmod(keys, len(gt.classes)), present=np.zeros(len(keys), bool))
 
 
 def with_unboxed_regions(gt: GroundTruth) -> GroundTruth:
@@ -119,7 +161,11 @@ def is_verified(gt: GroundTruth, image: np.ndarray, label: np.ndarray) -> np.nda
     if not gt.rules.verified_classes_only:
         return np.ones(len(image), dtype=bool)
     assert gt.verified is not None
-    is_asked = np.bincount(image, minlength=len(gt.images)) > 0
-    if not is_asked.all():  # results for part of a large dataset
-        gt = gt[is_asked[gt.image]].replace(verified=gt.verified[is_asked[gt.verified.image]])
-    return positions(image * len(gt.classes) + label, np.concatenate(expanded_labels(gt))) >= 0
+    asked, question = np.unique(class_keys(gt, image, label), return_inverse=True)
+    lines, is_known = lineages(gt.parents, len(gt.classes)), np.zeros(len(asked), bool)
+    present, absent = gt.verified[gt.verified.present], gt.verified[~gt.verified.present]
+    # What is present is so as each of its ancestors, and what is absent as each descendant.
+    for table, targets in ((gt, lines), (present, lines), (absent, descendants(lines))):
+        for _, index in _copies_among(gt, table, targets, asked):
+            is_known[index] = True
+    return is_known[question]

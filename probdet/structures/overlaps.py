@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from probdet.structures.boxes import iou
-from probdet.structures.columns import concatenated_ranges
+from probdet.structures.columns import concatenated_ranges, sort_order
 
 Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -39,7 +39,7 @@ def nearby_pairs(
     count = (np.searchsorted(left[order], line(boxes[:, 2], group), "right") - start).clip(min=0)
     ends = np.searchsorted(np.cumsum(count), np.arange(0, count.sum(), _PAIRS_PER_BLOCK), "right")
     top, bottom = others[order, 1], others[order, 3]
-    for first, last in pairwise(np.unique([*ends, len(boxes)])):
+    for first, last in pairwise(sorted({*ends.tolist(), len(boxes)})):
         owner, other = concatenated_ranges(start[first:last], count[first:last])
         block = boxes[first:last]
         level = (top[other] < block[:, 3][owner]) & (bottom[other] > block[:, 1][owner])
@@ -61,7 +61,7 @@ def overlapping(
     """
     blocks = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for i, j in nearby_pairs(boxes, group, others, other_group):
-        value = measure(boxes[i], others[j])
+        value = measure(boxes.take(i, 0), others.take(j, 0))
         blocks.append((i[value > least], j[value > least], value[value > least]))
     i, j, value = map(np.concatenate, zip(*blocks, strict=True))
     return i, j, value
@@ -81,7 +81,7 @@ def best_overlaps(
     """
     best, overlap = np.full(len(boxes), -1), np.zeros(len(boxes))
     for i, j in nearby_pairs(boxes, group, others, other_group):
-        value = measure(boxes[i], others[j])
+        value = measure(boxes.take(i, 0), others.take(j, 0))
         starts = np.flatnonzero(np.diff(i, prepend=-1))
         overlap[i[starts]] = np.maximum.reduceat(value, starts)
         best[i[starts]] = np.minimum.reduceat(np.where(value == overlap[i], j, len(others)), starts)
@@ -90,5 +90,5 @@ def best_overlaps(
 
 def first_of_each(key: np.ndarray, *ranking: np.ndarray) -> np.ndarray:
     """Return, for each value of `key`, the row that is least by `ranking`, then the earliest."""
-    order = np.lexsort((*reversed(ranking), key))
+    order = sort_order(key, *ranking)
     return order[np.diff(key[order], prepend=-2) != 0]

@@ -6,32 +6,97 @@ from workload import make_workload
 import probdet
 from probdet.data import align, write_predictions
 from probdet.data.formats import coco
-from probdet.evaluation.matching.greedy import match_greedily, match_greedily_at
+from probdet.evaluation.matching.greedy import match_at_any_overlap
 from probdet.evaluation.matching.partitions import match_boxes
-from probdet.evaluation.metrics import coco_ap
 from probdet.evaluation.metrics.coco_ap import COCO_TAUS
 from probdet.evaluation.report import detection_results
+from probdet.structures.boxes import area, iou
+
+AS_GIVEN = {"box_format": "xyxy"}  # however badly the boxes fit
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("detections", [30, 260])  # the latter passes COCO's limit in one class
-def test_verdicts_equal_pycocotools_matches(seed, detections, tmp_path):
-    gt, predictions = make_workload(6, classes=2, detections=detections, seed=seed)
-    gt = gt.replace(crowd=np.arange(len(gt)) % 5 == 0)
-    coco.write(gt, tmp_path / "gt.json")
-    write_predictions(predictions, tmp_path / "found.json")
-    theirs = pycocotools_evaluation(tmp_path / "gt.json", tmp_path / "found.json")
-    counts, correct = np.zeros((2, len(COCO_TAUS), len(predictions)), bool)
-    for image in filter(None, theirs.evalImgs):
-        if image["aRng"] == theirs.params.areaRng[0]:
+def coarse_workload(seed, **sizes):
+    """Equal IoUs and scores, IoUs on a threshold, areas on a size limit, and many crowds."""
+    gt, predictions = make_workload(**sizes, seed=seed)
+    box, mean = (np.round(each / 32) * 32 + [0, 0, 32, 32] for each in (gt.box, predictions.mean))
+    rng = np.random.default_rng(seed)
+    gt = gt.replace(
+        box=box,
+        area=area(box) * rng.choice([0.3, 1], len(gt)),
+        crowd=rng.random(len(gt)) < 0.15,
+        images=gt.images.replace(id=rng.permutation(gt.images.id)),
+    )
+    image_id = gt.images.id[(predictions.image_id - 5) // 3]
+    predictions = predictions.replace(
+        image_id=image_id, mean=mean, score=predictions.score.round(1)
+    )
+    return gt, predictions[rng.permutation(len(predictions))]
+
+
+@pytest.fixture
+def pycocotools(tmp_path):
+    def evaluation(gt, predictions, **settings):
+        coco.write(gt, tmp_path / "gt.json")
+        write_predictions(predictions, tmp_path / "found.json")
+        return pycocotools_evaluation(tmp_path / "gt.json", tmp_path / "found.json", **settings)
+
+    return evaluation
+
+
+def verdicts_of(evaluation, count):
+    """pycocotools' masks (T, N) of what counts and what is correct, and the matched objects."""
+    shape = len(evaluation.params.iouThrs), count
+    counts, matched = np.zeros(shape, bool), np.zeros(shape, int)
+    for image in filter(None, evaluation.evalImgs):
+        if image["aRng"] == evaluation.params.areaRng[0]:
             rows = np.array(image["dtIds"], int) - 1
-            counts[:, rows] = np.logical_not(image["dtIgnore"])
-            correct[:, rows] = counts[:, rows] & (image["dtMatches"] > 0)
-    ours = list(match_greedily_at(align(gt, predictions), COCO_TAUS))
+            counts[:, rows], matched[:, rows] = (
+                np.logical_not(image["dtIgnore"]),
+                image["dtMatches"],
+            )
+    return counts, counts & (matched > 0), matched - 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_figures_and_verdicts_equal_pycocotools(seed, pycocotools):
+    sizes = {"classes": 1 + seed % 4, "objects": (3, 12, 25)[seed % 3]}
+    # 260 detections pass COCO's limit in one class.
+    gt, predictions = coarse_workload(seed, images=8, detections=(30, 260)[seed % 2], **sizes)
+    theirs, report = pycocotools(gt, predictions), probdet.evaluate(gt, predictions, **AS_GIVEN)
+    figures = [-1 if value is None else value for value in report.ap.values()]
+    np.testing.assert_allclose(figures, theirs.stats, atol=1e-12)
+    per_class = [-1 if entry["AP"] is None else entry["AP"] for entry in report.per_class]
+    np.testing.assert_allclose(per_class, theirs.eval["precision"][..., 0, -1].mean((0, 1)))
+
+    counts, correct, _ = verdicts_of(theirs, len(predictions))
     assert correct.any()
     assert not counts.all()
-    np.testing.assert_array_equal([at_tau.not_ignored for at_tau in ours], counts)
-    np.testing.assert_array_equal([at_tau.correct for at_tau in ours], correct)
+    ours = np.array([report.matching.verdicts(tau)[:2] for tau in range(len(COCO_TAUS))])
+    ours &= report.ranking.mask(len(predictions))
+    np.testing.assert_array_equal(ours[:, 0], counts)
+    np.testing.assert_array_equal(ours[:, 1], correct)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_verdicts_at_an_iou_of_zero_equal_pycocotools(seed, pycocotools):
+    gt, predictions = coarse_workload(seed, images=8, classes=3, objects=12, detections=20)
+    [counts], [correct], [matched] = verdicts_of(
+        pycocotools(gt, predictions, taus=[0.0]), len(predictions)
+    )
+    ours = match_at_any_overlap(align(gt, predictions, **AS_GIVEN))
+    np.testing.assert_array_equal(ours[:2], [counts, correct])
+    np.testing.assert_allclose(ours.iou, correct * iou(predictions.mean, gt.box[matched]))
+    assert (ours.iou[correct] == 0).any()
+
+
+def test_a_long_chain_of_rivals_is_matched_in_turn(pycocotools):
+    """Each detection prefers the object that the one before it takes, and so takes the next."""
+    gt, predictions = perfect_crowd(60)
+    box = 2.0 * np.arange(60)[:, None] * [1, 0, 1, 0] + [5, 5, 25, 25]
+    gt, predictions = gt.replace(box=box), predictions.replace(mean=box - [1.5, 0, 1.5, 0])
+    report = probdet.evaluate(gt, predictions, **AS_GIVEN)
+    assert report.ap["AP50"] == 1
+    assert report.ap["AP"] == pytest.approx(pycocotools(gt, predictions).stats[0], abs=1e-12)
 
 
 def test_a_detection_of_the_wrong_class_is_matched_but_not_correct():
@@ -45,16 +110,6 @@ def test_a_detection_of_the_wrong_class_is_matched_but_not_correct():
     assert results["not_ignored"].all()
 
 
-def test_classes_taken_a_few_at_a_time_give_cocos_figures(monkeypatch, tmp_path):
-    gt, predictions = make_workload(30, classes=9)
-    coco.write(gt, tmp_path / "gt.json")
-    write_predictions(predictions, tmp_path / "p.json")
-    monkeypatch.setattr(coco_ap, "_OBJECTS_PER_BATCH", 40)
-    figures = probdet.evaluate(gt, predictions).ap.values()
-    expected = pycocotools_evaluation(tmp_path / "gt.json", tmp_path / "p.json").stats
-    assert [-1 if value is None else value for value in figures] == pytest.approx(expected)
-
-
 def test_only_a_crowd_of_its_own_class_hides_a_loose_box():
     gt, _ = perfect_crowd(2, classes=2)
     gt = gt.replace(box=np.array([[0.0, 0, 10, 10], [0, 0, 99, 99]]), crowd=np.array([False, True]))
@@ -62,15 +117,3 @@ def test_only_a_crowd_of_its_own_class_hides_a_loose_box():
     best, _, ignored = match_boxes(gt, np.zeros(4, int), boxes, np.array([0, 1, 0, 1]))
     assert best.tolist() == [-1, 0, 0, -1]
     assert ignored.tolist() == [True, False, False, False]
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_the_verdicts_at_half_equal_cocos_with_ties_and_crowds(seed):
-    gt, predictions = make_workload(20, classes=2, objects=30, detections=120, seed=seed)
-    # Coarse boxes and scores give equal IoUs, equal scores and IoUs of exactly 0.5.
-    box, mean = (np.round(each / 40) * 40 + [0, 0, 40, 40] for each in (gt.box, predictions.mean))
-    gt = gt.replace(box=box, crowd=np.arange(len(gt)) % 7 == 0)
-    detections = align(gt, predictions.replace(mean=mean, score=predictions.score.round(1)))
-    cocos = next(match_greedily_at(detections, [0.5], len(detections), capped=False))
-    for ours, theirs in zip(match_greedily(detections, detections.score), cocos, strict=True):
-        np.testing.assert_allclose(ours, theirs)

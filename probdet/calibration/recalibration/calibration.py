@@ -99,9 +99,11 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
         predictions = aligned.predictions  # with any corrections of boxes, classes and scores
         _check_scores(predictions)
         refuse_fitted(aligned.gt.images, predictions, "calibrate")
+        outcomes = Outcomes.of(aligned)
         if score_threshold is None:
-            score_threshold = best_f1_threshold(aligned) or 0.0
-        outcomes, confident = Outcomes.of(aligned), predictions.score >= score_threshold
+            verdicts = outcomes.not_ignored, outcomes.correct
+            score_threshold = best_f1_threshold(aligned.gt, predictions.score, *verdicts) or 0.0
+        confident = predictions.score >= score_threshold
         if (
             usable := min((confident & outcomes.on_object).sum(), outcomes.correct.sum())
         ) < MIN_BOXES:

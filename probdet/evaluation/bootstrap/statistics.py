@@ -6,12 +6,11 @@ import numpy as np
 
 from probdet.evaluation.bootstrap.average_precision import AveragePrecision
 from probdet.evaluation.bootstrap.resampling import Mean
-from probdet.evaluation.matching.greedy import match_greedily_at
-from probdet.evaluation.matching.partitions import FALSE_POSITIVE, rank_by_class
+from probdet.evaluation.matching.partitions import FALSE_POSITIVE
+from probdet.evaluation.matching.ranking import rank_by_class, split_by_class
 from probdet.evaluation.metrics.challenge_ap import challenge_verdicts
-from probdet.evaluation.metrics.coco_ap import COCO_TAUS, image_rank, objects_to_find
+from probdet.evaluation.metrics.coco_ap import COCO_TAUS
 from probdet.evaluation.metrics.scores import CLASS_SCORES, matched_scores
-from probdet.evaluation.protocols import PROTOCOLS
 from probdet.evaluation.report import Report
 from probdet.structures import AlignedDetections
 from probdet.structures.hierarchy import with_ancestors
@@ -28,7 +27,7 @@ class ResampledReport:
 
     def __init__(self, report: Report, rows: np.ndarray) -> None:
         detections = report.details.everything
-        self._by_tau = _coco_ap(detections, PROTOCOLS[report.protocol].detection_limit(detections))
+        self._by_tau = _coco_ap(report)
         self._others = _challenge_ap(detections) | _means(report, rows)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -37,19 +36,19 @@ class ResampledReport:
         return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
 
 
-def _coco_ap(detections: AlignedDetections, limit: int) -> AveragePrecision:
-    ranked = rank_by_class(detections, image_rank(detections.gt)[detections.image])
-    objects = objects_to_find(detections.gt)
-    verdicts = [each[:2] for each in match_greedily_at(detections, COCO_TAUS, limit)]
-    not_ignored, correct = np.stack(verdicts, 1)
+def _coco_ap(report: Report) -> AveragePrecision:
+    detections, matching = report.details.everything, report.matching
+    ranked = split_by_class(detections, report.ranking.rows)
+    objects = with_ancestors(detections.gt[~detections.gt.crowd])
+    not_ignored, correct = np.stack([matching.verdicts(t)[:2] for t in range(len(COCO_TAUS))], 1)
     return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
 
 
 def _challenge_ap(detections: AlignedDetections) -> dict[str, Statistic]:
     if not detections.gt.rules.challenge_ap or detections.gt.rules.verified_labels_missing:
         return {}
-    ranked, objects = rank_by_class(detections, detections.row), with_ancestors(detections.gt)
     not_ignored, correct = np.array(challenge_verdicts(detections))[:, None]
+    ranked, objects = rank_by_class(detections, not_ignored[0]), with_ancestors(detections.gt)
     ap = AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
     return {"challenge_AP": lambda weights: ap(weights)[0]}
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import share_inside
-from probdet.structures.columns import Columns, positions, rows_by_group
-from probdet.structures.hierarchy import is_verified, with_unboxed_regions
+from probdet.structures.columns import Columns, is_among, sort_order
+from probdet.structures.hierarchy import class_keys, is_verified, with_unboxed_regions
 from probdet.structures.overlaps import Measure, best_overlaps
 
 TAUS = np.linspace(0.5, 0.95, 10).round(2)  # the IoU thresholds
@@ -50,7 +50,7 @@ def match(detections: AlignedDetections) -> tuple[Matches, np.ndarray]:
 
     # Of the detections close enough to an object, the top-scoring one is its true positive.
     close = np.flatnonzero((iou >= 0.5) & ~ignored)
-    close = close[np.lexsort((-detections.score[close], best[close]))]
+    close = close[sort_order(best[close], -detections.score[close])]
     partition[close] = LEFT_OUT
     for column, tau in enumerate(TAUS):
         rows = close[iou[close] >= tau]
@@ -106,17 +106,10 @@ def nearest_objects(
     Returns:
         (N,) each: the object's row in `gt`, or -1 for none, and its IoU with the box.
     """
-    objects = np.flatnonzero(~gt.crowd)
+    has_boxes = np.bincount(image, minlength=len(gt.images)) > 0
+    objects = np.flatnonzero(~gt.crowd & has_boxes[gt.image])
     best, iou = best_overlaps(boxes, image, gt.box[objects], gt.image[objects])
     return np.append(objects, -1)[best], iou
-
-
-def rank_by_class(detections: AlignedDetections, ties: np.ndarray) -> list[np.ndarray]:
-    """Return each class's rows by descending score, and then by ascending `ties` (N,)."""
-    order = np.lexsort((ties, -detections.score))
-    return [
-        order[rows] for rows in rows_by_group(detections.label[order], len(detections.gt.classes))
-    ]
 
 
 def best_of_class(
@@ -133,7 +126,11 @@ def best_of_class(
 def _best_of_class(
     objects: GroundTruth, image: np.ndarray, boxes: np.ndarray, label: np.ndarray, measure: Measure
 ) -> tuple[np.ndarray, np.ndarray]:
-    classes = len(objects.classes)
-    keys, object_group = np.unique(objects.image * classes + objects.label, return_inverse=True)
-    box_group = positions(image * classes + label, keys)
-    return best_overlaps(boxes, box_group, objects.box, object_group, measure)
+    group = class_keys(objects, image, label)
+    object_group = class_keys(objects, objects.image, objects.label)
+    rows = np.flatnonzero(is_among(group, object_group))
+    best, overlap = np.full(len(boxes), -1), np.zeros(len(boxes))
+    best[rows], overlap[rows] = best_overlaps(
+        boxes.take(rows, 0), group[rows], objects.box, object_group, measure
+    )
+    return best, overlap

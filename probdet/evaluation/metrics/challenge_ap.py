@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probdet.evaluation.matching.partitions import best_of_class, rank_by_class
+from probdet.evaluation.matching.partitions import best_of_class
+from probdet.evaluation.matching.ranking import rank_by_class
 from probdet.structures import AlignedDetections
 from probdet.structures.boxes import iou, share_inside
-from probdet.structures.hierarchy import is_verified, with_ancestors
+from probdet.structures.hierarchy import count_by_class, is_verified, objects_sought
 from probdet.structures.overlaps import first_of_each
 
 
@@ -20,7 +21,7 @@ class ChallengeVerdicts(NamedTuple):
 
 def challenge_verdicts(detections: AlignedDetections) -> ChallengeVerdicts:
     """Return the verdicts by the challenge's rules for hierarchy, groups and verified labels."""
-    gt = with_ancestors(detections.gt)
+    gt = objects_sought(detections.gt, detections.image, detections.label)
     correct = np.zeros(len(detections), bool)
 
     def credit_best(rows: np.ndarray, target: np.ndarray) -> None:
@@ -48,10 +49,10 @@ def challenge_ap(detections: AlignedDetections) -> np.ndarray:
     if detections.gt.rules.verified_labels_missing:
         return np.full(classes, np.nan)
     not_ignored, correct = challenge_verdicts(detections)
-    objects = np.bincount(with_ancestors(detections.gt).label, minlength=classes)
+    objects = count_by_class(detections.gt)
     areas = []
-    for rows in rank_by_class(detections, detections.row):
-        rank = np.flatnonzero(correct[rows[not_ignored[rows]]]) + 1
+    for rows in rank_by_class(detections, not_ignored):
+        rank = np.flatnonzero(correct[rows]) + 1
         precision = np.arange(1, len(rank) + 1) / rank
         areas.append(np.maximum.accumulate(precision[::-1]).sum())
     return np.array(areas) / np.where(objects, objects, np.nan)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from probdet.evaluation.matching.greedy import match_greedily_at
-from probdet.evaluation.matching.partitions import rank_by_class
-from probdet.evaluation.metrics.coco_ap import objects_to_find
+from probdet.evaluation.matching.greedy import GreedyMatching
+from probdet.evaluation.matching.ranking import counts_for_ap, rank_by_class
 from probdet.evaluation.metrics.scores import mean
 from probdet.structures import AlignedDetections
+from probdet.structures.hierarchy import count_by_class
 
 TAU = 0.5  # the IoU threshold
 _NAMES = ("olrp", "olrp_localization", "olrp_fp", "olrp_fn")
@@ -21,12 +21,12 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
         The means over classes of the optimal LRP and of its three parts: the localization error,
         the share of false positives and the share of missed objects.
     """
-    not_ignored, correct, iou = next(match_greedily_at(everything, [TAU]))
-    per_class = np.bincount(objects_to_find(everything.gt).label).tolist()
+    not_ignored, correct, iou = GreedyMatching(everything, everything.score, [TAU]).verdicts()
+    ranked = rank_by_class(everything, not_ignored & counts_for_ap(everything))
+    per_class = count_by_class(everything.gt, ~everything.gt.crowd).tolist()
     optima = []
-    for rows, objects in zip(rank_by_class(everything, everything.row), per_class, strict=False):
+    for rows, objects in zip(ranked, per_class, strict=True):
         if objects:
-            rows = rows[not_ignored[rows]]
             optima.append(_optimum(everything.score[rows], correct[rows], iou[rows], objects))
     section = {}
     for name, values in zip(_NAMES, np.reshape(optima, (-1, 4)).T, strict=True):

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from probdet.evaluation.matching.greedy import match_greedily_at
+from probdet.evaluation.matching.greedy import match_at_any_overlap, match_greedily
+from probdet.evaluation.matching.ranking import counts_for_ap
 from probdet.evaluation.metrics import UndefinedMetric
-from probdet.evaluation.metrics.coco_ap import objects_to_find
 from probdet.evaluation.metrics.scores import mean
 from probdet.structures import AlignedDetections
 from probdet.structures.columns import rows_by_group
+from probdet.structures.hierarchy import count_by_class
 
 
 def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str, Any]:
@@ -21,9 +22,10 @@ def compute(everything: AlignedDetections, kept: AlignedDetections) -> dict[str,
     """
     if ((kept.score < 0) | (kept.score > 1)).any():
         raise UndefinedMetric("it needs scores between 0 and 1")
-    at_zero, at_half = match_greedily_at(kept, [0.0, 0.5])
+    kept = kept[counts_for_ap(kept)]
+    at_zero, at_half = match_at_any_overlap(kept), match_greedily(kept, kept.score)
     score = kept.score
-    annotated = np.isin(kept.label, objects_to_find(kept.gt).label)
+    annotated = (count_by_class(kept.gt, ~kept.gt.crowd) > 0)[kept.label]
     counted = at_half.not_ignored & annotated
     used = np.flatnonzero(at_zero.not_ignored & annotated)
     groups = rows_by_group(kept.label[used], len(kept.gt.classes))

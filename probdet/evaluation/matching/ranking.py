@@ -1,0 +1,92 @@
+"""The order in which AP takes detections, and the limits on how many of an image it counts.
+
+On Open Images and LVIS, detections of unverified classes are left out. So are those beyond LVIS's
+cap, which gives the figures of its own evaluator.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probdet.structures import AlignedDetections, GroundTruth
+from probdet.structures.boxes import area
+from probdet.structures.columns import inverse_order, places_in_runs, rows_by_group, sort_order
+from probdet.structures.hierarchy import class_keys, is_verified, with_ancestors
+
+LIMIT = 100  # detections of one class in one image
+
+
+class Ranking(NamedTuple):
+    """The R detections that count for AP, by class and then by descending score.
+
+    Attributes:
+        rows: (R,) their rows among all detections.
+        place: (R,) how many of its own image and class rank before each.
+    """
+
+    rows: np.ndarray
+    place: np.ndarray
+
+    def mask(self, count: int) -> np.ndarray:
+        """Return whether each of all `count` detections is among these."""
+        counts = np.zeros(count, bool)
+        counts[self.rows] = True
+        return counts
+
+
+def rank_for_ap(detections: AlignedDetections, limit: int) -> Ranking:
+    """Rank the `limit` best detections of each class in each image, as COCO's evaluator does."""
+    gt, image, label = detections.gt, detections.image, detections.label
+    rank_of_id = inverse_order(np.argsort(gt.images.id))  # by which COCO breaks ties of scores
+    rows = sort_order(label, -detections.score, rank_of_id[image])
+    if not (is_scored := _is_scored(detections)).all():
+        rows = rows[is_scored[rows]]
+    group = class_keys(gt, image, label)[rows]
+    by_group, place = sort_order(group), np.empty(len(rows), np.int32)
+    place[by_group] = places_in_runs(group[by_group])
+    if place.max(initial=0) >= limit:
+        rows, place = rows[place < limit], place[place < limit]
+    return Ranking(rows, place)
+
+
+def _is_scored(detections: AlignedDetections) -> np.ndarray:
+    """Return a mask (N,) of the detections of verified classes, within the dataset's own cap."""
+    is_scored = is_verified(detections.gt, detections.image, detections.label)
+    if cap := detections.gt.rules.detections_per_image:
+        order = sort_order(detections.image, -detections.score)
+        is_scored[order[places_in_runs(detections.image[order]) >= cap]] = False
+        is_scored &= area(detections.mean) > 0  # as LVIS's evaluator has it
+    return is_scored
+
+
+def is_crowded(gt: GroundTruth) -> bool:
+    """Return whether some image has more objects of one class than COCO counts detections."""
+    if gt.rules.detections_per_image:  # the dataset has a limit of its own
+        return False
+    objects = with_ancestors(gt[(np.bincount(gt.image) > LIMIT)[gt.image] & ~gt.crowd])
+    group = np.sort(class_keys(gt, objects.image, objects.label))
+    return bool((group[LIMIT:] == group[:-LIMIT]).any())
+
+
+def detection_limit(detections: AlignedDetections) -> int:
+    """Return how many detections of a class count in an image: 100, or all on crowded data."""
+    if cap := detections.gt.rules.detections_per_image:
+        return cap
+    return max(len(detections), LIMIT) if is_crowded(detections.gt) else LIMIT
+
+
+def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
+    """Return a mask (N,) of the detections that AP counts under the default protocol."""
+    return rank_for_ap(detections, detection_limit(detections)).mask(len(detections))
+
+
+def rank_by_class(detections: AlignedDetections, counted: np.ndarray) -> list[np.ndarray]:
+    """Return each class's rows where `counted` (N,), by descending score and then by row."""
+    rows = np.flatnonzero(counted)
+    return split_by_class(detections, rows[sort_order(-detections.score[rows])])
+
+
+def split_by_class(detections: AlignedDetections, rows: np.ndarray) -> list[np.ndarray]:
+    """Return, for each class, those of `rows` that are of it, in their order."""
+    groups = rows_by_group(detections.label[rows], len(detections.gt.classes))
+    return [rows[members] for members in groups]
