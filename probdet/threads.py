@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,12 +10,17 @@ from typing import TypeVar
 A = TypeVar("A")
 B = TypeVar("B")
 
-WORKERS = min(os.cpu_count() or 1, 8)
+BLAS_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")  # pip's NumPy, and conda's
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+WORKERS = min(_CORES or 1, 8)
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keep matrix products on one core: on small ones, more cores only wait for each other."""
+    if all(os.environ.get(variable) == "1" for variable in BLAS_THREAD_VARIABLES):
+        yield  # looking for the libraries takes as long as a small evaluation
+        return
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):
@@ -28,6 +33,14 @@ def in_background(function: Callable[[], B]) -> Future[B]:
     future = pool.submit(function)
     pool.shutdown(wait=False)
     return future
+
+
+def map_on_cores(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    """Return each item's result, with the items shared among the cores."""
+    if len(items) < 2:
+        return list(map(function, items))
+    with single_threaded_blas(), ThreadPoolExecutor(WORKERS) as pool:
+        return list(pool.map(function, items))
 
 
 def map_ahead(

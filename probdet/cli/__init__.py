@@ -16,6 +16,7 @@ from probdet import __version__
 from probdet.cli.options import record_flags, with_flags
 from probdet.cli.streams import guarded_streams
 from probdet.errors import InputError
+from probdet.threads import BLAS_THREAD_VARIABLES
 
 COMMANDS = (
     "demo",
@@ -36,7 +37,7 @@ COMMANDS = (
     "export",
 )
 
-# These share the cores among threads of their own, which OpenBLAS's idle threads would slow down.
+# These share the cores among threads of their own, which a BLAS's idle threads would slow down.
 _NUMPY_COMMANDS = ("evaluate", "compare", "calibrate", "certify", "convert")
 _OBJECTS_PER_COLLECTION = 200_000
 
@@ -88,7 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     named = [word for word in words[:1] if word in COMMANDS]
     if argv is None and named and named[0] in _NUMPY_COMMANDS:  # this process is the command's own
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        for variable in BLAS_THREAD_VARIABLES:
+            os.environ.setdefault(variable, "1")
         # Imports and parsing make many objects and few cycles, and the exit need not look for any.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         atexit.register(gc.freeze)

@@ -6,7 +6,7 @@ Formulas that an exported graph holds are traced from their NumPy code. So they 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -62,13 +62,24 @@ def row_blocks(count: int, size: int) -> list[slice]:
 
 
 @singledispatch
-def repeat_until(*state: Array, step: Callable[..., Any], limit: int) -> Any:
-    """Repeat `state, done = step(*state)` until it is done, `limit` times at most; return it."""
+def refine(*state: Array, given: Sequence[Array], step: Callable[..., Any], limit: int) -> Array:
+    """Repeat `state, done = step(*state, *given)` until all is done, `limit` times at most.
+
+    The last axis of every array lists separate problems, and those that are done may be dropped.
+
+    Returns:
+        The (N,) first array of the state.
+    """
+    result, problems = state[0].copy(), np.arange(len(state[0]))
     for _ in range(limit):
-        state, done = step(*state)
-        if done:
+        state, done = step(*state, *given)
+        result[problems] = state[0]
+        if not len(left := np.flatnonzero(~done)):
             break
-    return state
+        if 3 * len(left) < 2 * len(done):
+            problems, state = problems[left], tuple(array[left] for array in state)
+            given = [array.take(left, -1) for array in given]
+    return result
 
 
 @singledispatch

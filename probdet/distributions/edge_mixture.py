@@ -20,7 +20,7 @@ from probdet.distributions.arrays import (
     known_true,
     normal_cdf,
     normal_quantile,
-    repeat_until,
+    refine,
     row_blocks,
 )
 from probdet.distributions.base import REGION_LEVELS, BoxDistribution, check_level
@@ -28,7 +28,7 @@ from probdet.distributions.energy import NODES, expected_norm
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 _TINY = 1e-300
-_ROWS_PER_BLOCK = 256  # whose quadrature nodes stay in the processor's cache
+_ROWS_PER_BLOCK = 2048  # with fewer, threads would mostly wait for the interpreter
 _ENTROPY_NODES, _ENTROPY_DRAWS = 6, 12
 _LEAST_SINGLE_NODE = 0.01
 _REACHES = np.geomspace(1, 14, 10, dtype=np.float32)
@@ -182,7 +182,7 @@ class EdgeMixture(BoxDistribution):
         return ((moments + moments.swapaxes(0, 1)) / 2).T.copy()
 
     def edge_cdf(self, boxes: np.ndarray) -> np.ndarray:
-        return _cdf_and_density(self._components, (boxes - self.box).T)[0].T
+        return self._in_blocks(_cdf, boxes - self.box)
 
     def edge_quantile(self, probability: float | np.ndarray) -> np.ndarray:
         return self.box + self._in_blocks(_quantile, probability + np.zeros_like(self.box))
@@ -260,37 +260,45 @@ def _choose(weights: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     return (uniform > weights.cumsum(0)[:-1]).sum(0)
 
 
-def _cdf_and_density(mixture: Components, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each edge's marginal distribution function and density at `error`, all (4, N)."""
-    z = (error - mixture.shift) / mixture.sigma
-    weight = mixture.weight * mixture.regime_weight[:, None]
-    density = (
-        np.einsum("kmen,kmen->en", weight, np.exp(z * z * -0.5) / mixture.sigma) / _ROOT_TWO_PI
-    )
-    return np.einsum("kmen,kmen->en", weight, normal_cdf(z)), density
+def _marginals(mixture: Components) -> list[np.ndarray]:
+    """Return the weight, shift and sigma of each edge's components in any regime, (KM, 4, N)."""
+    arrays = mixture.weight * mixture.regime_weight[:, None], mixture.shift, mixture.sigma
+    return [np.concatenate(array) for array in arrays]
+
+
+def _cdf(mixture: Components, error: np.ndarray) -> np.ndarray:
+    """Return the (N, 4) marginal distribution functions at `error` (4, N)."""
+    weight, shift, sigma = _marginals(mixture)
+    return np.einsum("ken,ken->ne", weight, normal_cdf((error - shift) / sigma))
 
 
 def _quantile(mixture: Components, probability: np.ndarray) -> np.ndarray:
     """Return the (N, 4) errors at `probability` (4, N), by Newton's method within a bracket."""
-    target = normal_quantile(probability)
-    of_components = mixture.shift + mixture.sigma * target
-    low, high = of_components.min((0, 1)), of_components.max((0, 1))
-    error = np.einsum("mn,kmen,kmen->en", mixture.regime_weight, mixture.weight, of_components)
+    weight, shift, sigma = (array.reshape(len(array), -1) for array in _marginals(mixture))
+    target = normal_quantile(probability).reshape(-1)
+    of_components = shift + sigma * target
+    start = np.einsum("kn,kn->n", weight, of_components), of_components.min(0), of_components.max(0)
+    error = refine(*start, given=(target, weight, shift, sigma), step=_newton_step, limit=60)
+    return error.reshape(4, -1).T
 
-    def improve(error: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[tuple, np.bool_]:
-        cdf, density = _cdf_and_density(mixture, error)
-        probit = normal_quantile(cdf.clip(_TINY, 1 - 1e-16))  # linear where one component rules
-        done = abs(probit - target) < 1e-6
-        if known_true(done.all()):
-            return (error, low, high), np.True_
-        low, high = np.where(probit < target, error, low), np.where(probit > target, error, high)
-        slope = density * _ROOT_TWO_PI * np.exp(probit * probit / 2)
-        step = error - (probit - target) / slope.clip(min=_TINY)
-        inside = (low < step) & (step < high)
-        error = np.where(done, error, np.where(inside, step, (low + high) / 2))
-        return (error, low, high), done.all()
 
-    return repeat_until(error, low, high, step=improve, limit=60)[0].T
+def _newton_step(
+    error: np.ndarray, low: np.ndarray, high: np.ndarray, target: np.ndarray, *marginals: np.ndarray
+) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Return a better error and bracket for the probit `target`, and where it is reached."""
+    weight, shift, sigma = marginals
+    z = (error - shift) / sigma
+    cdf = np.einsum("kn,kn->n", weight, normal_cdf(z))
+    probit = normal_quantile(cdf.clip(_TINY, 1 - 1e-16))  # linear where one component rules
+    done = abs(probit - target) < 1e-6
+    if known_true(done.all()):
+        return (error, low, high), done
+    low, high = np.where(probit < target, error, low), np.where(probit > target, error, high)
+    height = np.exp(np.maximum(z * z * -0.5, -700)) / sigma  # underflow is slow
+    slope = np.einsum("kn,kn->n", weight, height) * np.exp(probit * probit / 2)
+    step = error - (probit - target) / slope.clip(min=1e-250)
+    inside = (low < step) & (step < high)
+    return (np.where(done, error, np.where(inside, step, (low + high) / 2)), low, high), done
 
 
 def _tail_shares(mixture: Components) -> np.ndarray:
@@ -300,8 +308,7 @@ def _tail_shares(mixture: Components) -> np.ndarray:
     takes in a nearby component, and gives up a distant one of little weight. Each row sums to 4.
     Any shares would give true regions, so a logistic curve may stand in for the normal one.
     """
-    arrays = mixture.weight * mixture.regime_weight[:, None], mixture.shift, mixture.sigma
-    weight, shift, sigma = (np.concatenate(array, dtype=np.float32) for array in arrays)
+    weight, shift, sigma = (array.astype(np.float32) for array in _marginals(mixture))
     mean = (weight * shift).sum(0)
     spread = (weight * np.hypot(shift - mean, sigma)).sum(0)
     peak = (weight * shift / sigma).sum(0) / (weight / sigma).sum(0)
@@ -356,12 +363,17 @@ def _transform(
     nodes: np.ndarray, weight: np.ndarray, square: np.ndarray, variance: np.ndarray
 ) -> np.ndarray:
     """Return E exp(-t |Z|^2) for each t of `nodes`, as (nodes, N). `square` is the shift's."""
-    t = nodes[:, None, None]
-    by_edge = np.zeros((len(nodes), *weight.shape[1:]), nodes.dtype)
-    for share, shift_squared, spread in zip(weight, square, variance, strict=True):
-        damping = 1 / (1 + 2 * spread * t)
-        exponent = np.maximum(-shift_squared * t * damping, -20)  # underflow is slow
-        by_edge += share * np.sqrt(damping) * np.exp(exponent)
+    # Each component gives sqrt(d / t) exp(-d square), with d = 1 / (1 / t + 2 variance).
+    inverse_nodes = 1 / nodes[:, None, None]
+    by_edge, d, term = np.zeros((3, len(nodes), *weight.shape[1:]), nodes.dtype)
+    for share, exponent, spread in zip(weight, -square, 2 * variance, strict=True):
+        np.divide(1, np.add(inverse_nodes, spread, out=d), out=d)
+        np.multiply(d, exponent, out=term)
+        np.exp(np.maximum(term, -20, out=term), out=term)  # underflow is slow
+        term *= np.sqrt(d, out=d)
+        term *= share
+        by_edge += term
+    by_edge *= np.sqrt(inverse_nodes)
     return by_edge.prod(1)
 
 

@@ -28,6 +28,8 @@ from probdet.structures.overlaps import first_of_each, overlapping
 FORMAT_VERSION = 1
 OBJECT_OUTCOMES = ("found", "wrong_class", "poorly_placed", "missed")
 
+_SEQUENCES = (list, tuple, np.ndarray)
+
 Section = dict[str, float | None]
 
 
@@ -128,7 +130,11 @@ class Report:
 
     @cached_property
     def _verdicts(self) -> GreedyMatches:
-        return match_greedily(self.details.kept, self.details.kept.score)
+        everything, kept = self.details.everything, self.details.kept
+        strongest = np.flatnonzero(everything.score >= kept.score.min(initial=np.inf))
+        if len(strongest) != len(kept):  # the protocol does not keep detections by their scores
+            return match_greedily(kept, kept.score)
+        return GreedyMatches(*(column[strongest] for column in self.matching.verdicts()))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures in built-in types, as the JSON has them."""
@@ -150,12 +156,13 @@ class Report:
 
 def to_builtins(value: Any) -> Any:
     """Return the same nested value in built-in types, with None for NaN and infinity."""
+    if isinstance(value, float):  # the commonest by far, with NumPy's float64
+        return float(value) if math.isfinite(value) else None
     if isinstance(value, dict):
         return {key: to_builtins(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, _SEQUENCES):
         return [to_builtins(item) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return to_builtins(value.item()) if isinstance(value, np.generic) else value
 
 
 _PARTITION_NAMES = np.array([*PARTITIONS, "ignored"], dtype=object)

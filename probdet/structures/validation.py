@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # its constructors call these checks
     from probdet.structures.predictions import Predictions
 
 _ROUNDING = 1e-4  # relative to a covariance's trace; covers files written with five digits
+_UPPER = np.triu_indices(4, 1)
 _BLOCK = 8192  # rows whose intermediate arrays stay in the processor's cache
 
 
@@ -56,12 +57,11 @@ def check_predictions(predictions: Predictions, first: int = 0) -> None:
 
 
 def _check_covariances(covariance: np.ndarray, where: str, first: int) -> None:
-    refuse_rows(
-        ~np.isfinite(covariance), where, "bbox_covar holds NaN or infinity; remove it.", first
-    )
+    problem = "bbox_covar holds NaN or infinity; remove it."
+    refuse_rows(~np.isfinite(covariance), where, problem, first)
     entries = np.ascontiguousarray(np.moveaxis(covariance, 0, -1))
     slack = _ROUNDING * np.abs(entries.trace()) + 1e-100
-    asymmetry = np.abs(entries - entries.swapaxes(0, 1)).max((0, 1))
+    asymmetry = np.abs(entries[_UPPER] - entries[_UPPER[::-1]]).max(0)
     mend = "it must be the 4x4 covariance of (x, y, w, h), not its Cholesky factor."
     refuse_rows(asymmetry > slack, where, f"bbox_covar is not symmetric; {mend}", first)
     indefinite = np.isnan(cholesky(np.moveaxis(entries, -1, 0), slack)[:, 3, 3])

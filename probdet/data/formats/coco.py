@@ -208,9 +208,8 @@ def _decompressed(counts: str) -> list[int]:
 
 
 def _crowd_only_labels(gt: GroundTruth) -> np.ndarray:
-    if not gt.crowd.any():
-        return np.zeros(0, int)
-    return np.setdiff1d(gt.label[gt.crowd], gt.label[~gt.crowd])
+    crowds, objects = (np.bincount(gt.label, rows) for rows in (gt.crowd, ~gt.crowd))
+    return np.flatnonzero((crowds > 0) & (objects == 0))
 
 
 def _check_crowds(

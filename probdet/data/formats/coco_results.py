@@ -7,6 +7,9 @@ import json
 import math
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,14 @@ import numpy as np
 import simdjson
 
 from probdet.data.formats.coco import listed_tables
-from probdet.data.formats.json_file import MAX_RECORD_BYTES, number_rows, read_batches, read_json
+from probdet.data.formats.json_file import (
+    MAX_RECORD_BYTES,
+    number_rows,
+    read_batches,
+    read_json,
+    split_list,
+)
+from probdet.data.formats.json_table import NumberTable
 from probdet.data.formats.records import (
     ID_COLUMNS,
     METADATA_KEY,
@@ -28,15 +38,17 @@ from probdet.data.formats.records import (
 )
 from probdet.errors import InputError
 from probdet.file_kinds import PREDICTIONS
-from probdet.files import first_text
+from probdet.files import first_text, text_encoding
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import mixed_id_array, positions
 from probdet.structures.image_alignment import FILE_NAME
-from probdet.threads import map_ahead
+from probdet.threads import WORKERS, map_ahead, single_threaded_blas
 
 # Each column's shape within a record, and its type.
 Layout = dict[str, tuple[tuple[int, ...], str]]
 
+_HEAD_START_BYTES = 40 << 20  # which are read in the time that another process takes to start
+_BATCHES_PER_PART = 48  # the system gives large arrays their memory several times as fast
 _OPTIONAL = ("cls_prob", "bbox_covar")
 _WRAPPERS = ("results", "predictions", "detections")
 _FILE_KEYS = ("filename", "fileName", "image_name", "image_path", "img_path", "file", "path")
@@ -61,18 +73,58 @@ def read_predictions(path: Path) -> Predictions:
     """Read and check a result list, a few megabytes at a time, or an object that wraps one."""
     if path.is_file() and first_text(path).startswith("{"):
         return _read_wrapped(path)
-    return _from_batches(
-        read_batches(path, lambda record: _Fields(record, path).record_type()), path
-    )
+    processes = min(WORKERS, path.stat().st_size // (2 * _HEAD_START_BYTES))
+    if processes > 1 and text_encoding(path) == "utf-8":
+        with suppress(InputError, OSError):  # reading from the start says which record is bad
+            return _joined(_read_in_processes(path, processes), path)
+    return _joined(_converted(read_batches(path, partial(_record_type, path)), path), path)
 
 
-def _from_batches(batches: Iterable[list[Any]], path: Path) -> Predictions:
-    parts, first = [], 0
-    for items in batches:
-        if first == 0:
-            metadata, fields = _metadata(items[0], path), _Fields(items[0], path)
-        parts.append(from_records(fields.columns(items, first), metadata, str(path), first))
-        first += len(items)
+def _read_in_processes(path: Path, processes: int) -> list[Predictions]:
+    """Read a span of the file in each process, since no JSON parser lets go of the interpreter."""
+    from probdet.subprocesses import in_subprocess
+
+    share = (path.stat().st_size - _HEAD_START_BYTES) // processes
+    cuts = (_HEAD_START_BYTES + share * process for process in range(1, processes))
+    own, *others = (partial(_read_span, path, span) for span in split_list(path, cuts))
+    with ExitStack() as stack:
+        results = [stack.enter_context(in_subprocess(read)) for read in others]
+        return [part for result in (own, *results) for part in result()]
+
+
+def _read_span(path: Path, span: range) -> list[Predictions]:
+    """Return one span's detections in parts. The file's first record decides their columns."""
+    first_batch = next(read_batches(path, partial(_record_type, path)), None)
+    if not isinstance(first_batch, list) or not isinstance(first_record := first_batch[0], dict):
+        raise InputError(f"{path} does not start with a detection.")
+    batches = read_batches(path, lambda _: _record_type(path, first_record), span)
+    first, *others = _converted(chain([[first_record]], batches), path)
+    return [first[1:], *others]
+
+
+def _record_type(path: Path, first_record: dict[str, Any]) -> type:
+    return _Fields(first_record, path).record_type()
+
+
+def _converted(batches: Iterable[list[Any] | NumberTable], path: Path) -> list[Predictions]:
+    """Return the checked detections of batches of records, in parts."""
+    parts, recent, first = [], [], 0
+    with ExitStack() as stack:
+        for items in batches:
+            if first == 0:
+                assert isinstance(items, list)
+                metadata, fields = _metadata(items[0], path), _Fields(items[0], path)
+                if "bbox_covar" in items[0]:  # whose change of coordinates is a matrix product
+                    stack.enter_context(single_threaded_blas())
+            recent.append(from_records(fields.columns(items, first), metadata, str(path), first))
+            first += len(items)
+            if len(recent) == _BATCHES_PER_PART:
+                parts.append(_joined(recent, path))
+                recent.clear()
+    return parts + recent
+
+
+def _joined(parts: list[Predictions], path: Path) -> Predictions:
     if not parts:
         return empty_predictions(Metadata(), str(path))
     for key in ID_COLUMNS:
@@ -134,7 +186,7 @@ def _read_wrapped(path: Path) -> Predictions:
             f"records have {', '.join(REQUIRED)}. If it is the ground truth, the files are in the "
             "wrong order: the ground truth comes first."
         )
-    predictions = _from_batches([records] if records else [], path)
+    predictions = _joined(_converted([records] if records else [], path), path)
     images, classes = listed_tables(contents, path)
     metadata = predictions.metadata
     if classes is not None and (positions(predictions.category_id, classes.id_column) < 0).any():
@@ -196,8 +248,12 @@ class _Fields:
             fields.append((attribute, types[key], msgspec.field(name=key, default=default)))
         return msgspec.defstruct("Record", fields, kw_only=True, gc=False)
 
-    def columns(self, records: list[Any], first: int) -> Records:
+    def columns(self, records: list[Any] | NumberTable, first: int) -> Records:
         """Return the columns of some records, or name the first bad one, counting from `first`."""
+        if isinstance(records, NumberTable):
+            with suppress(KeyError, ValueError):
+                return self._from_table(records)
+            records = records.records()
         try:
             return self._convert(records)
         except (
@@ -212,6 +268,19 @@ class _Fields:
                 if problem := _problem(self._respelled(record), self._layout):
                     raise InputError(f"{self._path}, record {row}: {problem}") from None
             raise InputError(str(error)) from None
+
+    def _from_table(self, table: NumberTable) -> Records:
+        """Return what `_convert` would, or raise an error that leaves it to that."""
+        if table.columns.keys() & self._absent or FILE_NAME in self._layout:
+            raise ValueError("The table has other fields than the first record.")
+        columns, ids = {}, dict.fromkeys(ID_COLUMNS, ((), "int64"))
+        for name, (shape, dtype) in (ids | self._layout).items():
+            values = table.columns[self._key[name]]
+            columns[name] = values.astype(dtype).reshape(len(table), *shape)
+            is_rounded = name in ID_COLUMNS and (columns[name] != values).any()
+            if is_rounded or (values.ndim > 1) != bool(shape):
+                raise ValueError(f"{name} is of another type than in the first record.")
+        return columns
 
     def _convert(self, records: list[Any]) -> Records:
         columns = {

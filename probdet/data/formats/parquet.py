@@ -7,7 +7,6 @@ import json
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -33,7 +32,7 @@ from probdet.file_kinds import PARQUET_START, PREDICTIONS
 from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import DeferredColumn, id_array, row_sums
 from probdet.structures.validation import refuse_rows
-from probdet.threads import WORKERS, map_ahead
+from probdet.threads import map_ahead, map_on_cores
 
 _MAX_METADATA_BYTES = 1 << 30
 _MAX_HELD_BYTES = 256 << 20  # of class vectors, where they may be left in the file
@@ -182,8 +181,7 @@ def _read_groups(groups: list[_RowGroup], count: int, defer_vectors: bool) -> Pr
             if is_deferred and part.probs is not None:
                 totals[rows] = row_sums(part.probs)
 
-    with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(store, groups))
+    map_on_cores(store, groups)
     if vectors is None or not is_deferred:
         return whole
     width = vectors.shape[1]
@@ -273,8 +271,10 @@ def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
             refuse_rows(nulls, where, f"{name} is missing; every record needs it.", first)
         if pa.types.is_fixed_size_list(array.type):
             shape.append(array.type.list_size)
+            start = array.offset * array.type.list_size
         elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
-            lengths = np.diff(array.offsets.to_numpy()).reshape(shape)
+            offsets: np.ndarray = np.from_dlpack(array.offsets)
+            start, lengths = offsets[0], np.diff(offsets).reshape(shape)
             uneven = lengths != lengths.flat[0]
             refuse_rows(
                 uneven, where, f"{name} has another length than in the records before.", first
@@ -284,7 +284,7 @@ def _to_numpy(array: pa.Array, name: str, where: str, first: int) -> np.ndarray:
             return np.from_dlpack(array).reshape(shape)  # `to_numpy` would import pandas
         else:
             return _objects(array).reshape(shape)
-        array = array.flatten()
+        array = array.values.slice(start, math.prod(shape))  # `flatten` imports pyarrow.compute
 
 
 def _objects(array: pa.Array) -> np.ndarray:

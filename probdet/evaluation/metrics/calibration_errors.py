@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from probdet.distributions.arrays import row_blocks
 from probdet.evaluation.matching.partitions import (
     DUPLICATE,
     FALSE_POSITIVE,
@@ -11,7 +12,8 @@ from probdet.evaluation.matching.partitions import (
 )
 from probdet.evaluation.metrics.scores import mean, true_labels
 from probdet.structures import AlignedDetections
-from probdet.structures.columns import rows_by_group
+from probdet.structures.columns import rows_by_group, sort_order
+from probdet.threads import map_on_cores
 
 BINS = 15
 LEVELS = np.arange(1, BINS) / BINS
@@ -40,19 +42,33 @@ def _per_column(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
     """Return the (10,) mean squared errors of the columns, given each tau's `members` (10, R)."""
-    width = probs.shape[1]
+    # Rows that take part at more thresholds go first, so that a tau's members are mostly a prefix.
+    order = sort_order(-members.sum(0))
+    rows, label, members = rows[order], label[order], members[:, order]
+    counts, width = members.sum(1), probs.shape[1]
+    is_prefix = [member[:count].all() for member, count in zip(members, counts, strict=True)]
     positives, step = rows_by_group(label, width), max(16, _VALUES_PER_BLOCK // len(rows))
-    total = np.zeros(len(members))
-    for start in range(0, width, step):
-        columns = np.ascontiguousarray(probs[rows, start : start + step].T)
-        for tau, member in enumerate(members):
-            ordered = columns.compress(member, 1)
+
+    def block_errors(start: int) -> np.ndarray:
+        columns = _transposed(probs[:, start : start + step], rows)
+        prefixes, total = columns.copy(), np.zeros(len(members))
+        for tau in np.argsort(counts):  # sorting a prefix in place leaves the longer ones whole
+            member = members[tau]
+            ordered = prefixes[:, : counts[tau]] if is_prefix[tau] else columns.compress(member, 1)
             ordered.sort()
-            for column, values, positive_rows in zip(
-                columns, ordered, positives[start:], strict=False
-            ):
-                total[tau] += _squared_error(values, column[positive_rows[member[positive_rows]]])
-    return total / width
+            for column, values, of_class in zip(columns, ordered, positives[start:], strict=False):
+                total[tau] += _squared_error(values, column[of_class[member[of_class]]])
+        return total
+
+    return sum(map_on_cores(block_errors, range(0, width, step)), np.zeros(len(members))) / width
+
+
+def _transposed(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `values[rows].T`, a few rows at a time so that they stay in the processor's cache."""
+    columns = np.empty((values.shape[1], len(rows)), values.dtype)
+    for block in row_blocks(len(rows), 2048):
+        columns[:, block] = values[rows[block]].T
+    return columns
 
 
 def _pooled(
@@ -89,7 +105,8 @@ def equal_mass_bins(ordered: np.ndarray, positives: np.ndarray) -> tuple[np.ndar
     """
     number = np.arange(1, min(BINS, len(ordered)) + 1)
     size, larger = divmod(len(ordered), len(number))
-    tops = np.unique(ordered[number * size + np.minimum(number, larger) - 1])
+    tops = ordered[number * size + np.minimum(number, larger) - 1]
+    tops = tops[np.append(tops[1:] != tops[:-1], True)]
     edges = np.concatenate([[0], ordered.searchsorted(tops, "right")])
     count = edges[1:] - edges[:-1]
     hits = np.bincount(tops.searchsorted(positives), minlength=len(tops))

@@ -1,7 +1,6 @@
 """Proper scores for each matched detection, and their averages. Lower is better throughout."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from probdet.distributions import REGION_LEVELS, BoxDistribution, Gaussian
 from probdet.distributions.gaussian import edge_sigma
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE, PARTITIONS, TAUS, Matches
 from probdet.structures import AlignedDetections
-from probdet.threads import WORKERS
+from probdet.threads import map_on_cores
 
 Scores = dict[str, np.ndarray]  # a row for each of R matches; NaN where a score is not defined
 ClassScores = Callable[[np.ndarray, np.ndarray, bool], Scores]
@@ -76,8 +75,8 @@ def score_matches(
             chosen, true_boxes = matches.detection[rows], detections.gt.box[matches.object[rows]]
             store(rows, _box_scores(distribution[chosen], covariance[chosen], true_boxes))
 
-    with ThreadPoolExecutor(WORKERS) as pool:
-        list(pool.map(score_block, range(0, len(matches), _BLOCK)))
+    if detections.probs is not None or distribution is not None:
+        map_on_cores(score_block, range(0, len(matches), _BLOCK))
     return scores
 
 

@@ -68,9 +68,15 @@ def _rank_in_image(image: Any, priorities: Any) -> Any:
     return (ahead & (image == image[:, None])).sum(1)
 
 
-@arrays.repeat_until.register
-def _repeat_until(first: GraphArray, *others: Any, step: Callable[..., Any], limit: int) -> Any:
-    return first.graph.loop(lambda _, *state: step(*state), [first, *others], limit)
+@arrays.refine.register
+def _refine(
+    first: GraphArray, *others: Any, given: Sequence[Any], step: Callable[..., Any], limit: int
+) -> Any:
+    def body(_: Any, *state: Any) -> tuple[Any, Any]:
+        state, done = step(*state, *given)
+        return state, done.all()
+
+    return first.graph.loop(body, [first, *others], limit)[0]
 
 
 @arrays.normal_cdf.register
