@@ -29,9 +29,11 @@ from probdet.evaluation.tables import (
 from probdet.files import PathLike
 from probdet.progress import progress
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
+from probdet.structures.columns import inverse_order, sort_order
 from probdet.structures.corrections import CORRECTIONS
 from probdet.structures.fitted_images import fitted_images
 from probdet.structures.overlaps import first_of_each
+from probdet.threads import map_on_cores
 
 _ROUNDING = 1e-6  # figures this close, relatively, differ only by how their files were stored
 OWN_DETECTIONS_CAPTION = (
@@ -225,13 +227,13 @@ def compare(
     sets = {name: aligned[name].predictions for name in sets}
     if not keep_fitted:
         aligned = _without_any_fitted(aligned, sets)
-    reports = {name: evaluate_aligned(aligned[name], sets[name], **options) for name in sets}
+    evaluated = map_on_cores(
+        lambda name: evaluate_aligned(aligned[name], sets[name], **options), [*sets]
+    )
+    reports = dict(zip(sets, evaluated, strict=True))
 
     rows = _rows_on_shared_objects(reports)
-    figures = {
-        name: _figures(report, rows[name], resamples, seed)
-        for name, report in progress(reports.items(), "Resampling", unit="file")
-    }
+    figures = _figures(reports, rows, resamples, seed)
     first, metrics = next(iter(reports)), {}
     for key in figures[first]:
         values = {name: figures[name][key] for name in reports}
@@ -272,18 +274,33 @@ def _rows_on_shared_objects(reports: dict[str, Report]) -> dict[str, np.ndarray]
         top = first_of_each(objects, -kept.score[detections], detections)
         rows[name] = candidates[top]
         # Objects are known by image and box, since mapping the classes can renumber them.
-        places[name] = list(map(tuple, np.c_[kept.gt.image, kept.gt.box][objects[top]].tolist()))
-    shared = sorted(set.intersection(*map(set, places.values())))
-    row_at = {name: dict(zip(places[name], rows[name], strict=True)) for name in reports}
-    return {name: np.array([row_at[name][place] for place in shared], int) for name in reports}
+        places[name] = np.c_[kept.gt.image, kept.gt.box][objects[top]]
+    everyones = np.concatenate(list(places.values()))
+    order = sort_order(*everyones.T)
+    is_new = np.diff(everyones[order], axis=0, prepend=np.nan).any(1)
+    place = (np.cumsum(is_new) - 1)[inverse_order(order)]
+    row_at = np.full((len(reports), int(is_new.sum())), -1)
+    report_of = np.repeat(np.arange(len(reports)), [len(each) for each in rows.values()])
+    row_at[report_of, place] = np.concatenate(list(rows.values()))
+    return dict(zip(reports, row_at[:, (row_at >= 0).all(0)], strict=True))
 
 
-def _figures(report: Report, rows: np.ndarray, resamples: int, seed: int) -> dict[str, np.ndarray]:
-    """Return for each metric its value and then those in the resamples."""
-    resampled = ResampledReport(report, rows)
-    once, drawn = np.ones((report.images, 1)), resampling.resamples(report.images, resamples, seed)
-    blocks = [resampled(weights) for weights in chain([once], drawn)]
-    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+def _figures(
+    reports: dict[str, Report], rows: dict[str, np.ndarray], resamples: int, seed: int
+) -> dict[str, dict[str, np.ndarray]]:
+    """Return for each report and metric its value, and then those in the same resamples."""
+    statistics = map_on_cores(lambda name: ResampledReport(reports[name], rows[name]), [*reports])
+    images = next(iter(reports.values())).images
+    blocks: list[list[dict[str, np.ndarray]]] = [[] for _ in reports]
+    with progress(None, "Resampling", total=len(reports) * resamples, unit="resample") as bar:
+        for weights in chain([np.ones((images, 1))], resampling.resamples(images, resamples, seed)):
+            for statistic, results in zip(statistics, blocks, strict=True):
+                results.append(statistic(weights))
+                bar.update(weights.shape[1] if len(results) > 1 else 0)
+    return {
+        name: {key: np.concatenate([block[key] for block in results]) for key in results[0]}
+        for name, results in zip(reports, blocks, strict=True)
+    }
 
 
 def _entries(

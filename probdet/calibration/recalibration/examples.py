@@ -16,6 +16,7 @@ from probdet.evaluation.matching.partitions import matches_on_objects
 from probdet.structures import AlignedDetections, Images
 from probdet.structures.columns import Columns
 from probdet.structures.sequences import sequence_index
+from probdet.threads import map_ahead
 
 _MAX_ROWS = 25_000  # from each copy of the images; more would hardly move the weights
 _LEAST_IMPORTANCE = 0.1
@@ -87,9 +88,9 @@ class Sample(Detections):
         parts = []
         for share, threshold in copies:
             visible = np.flatnonzero(score >= threshold[detections.image])
-            for block in detections[visible].blocks():
-                rows = visible[block]
-                sized, inputs = settings.read(detections[rows])
+            blocks = [visible[block] for block in detections[visible].blocks()]
+            read = map_ahead(lambda rows: settings.read(detections[rows]), blocks)
+            for rows, (sized, inputs) in zip(blocks, read, strict=True):
                 part = cls(
                     **vars(sized),
                     row=rows,

@@ -9,7 +9,8 @@ Shapes: N detections, F inputs, H hidden units, O outputs, K classes.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from operator import call
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,11 +18,13 @@ import msgspec
 import numpy as np
 
 from probdet.calibration.recalibration.inputs import BASIC_INPUTS
-from probdet.distributions.arrays import look_up
+from probdet.distributions.arrays import look_up, row_blocks
 from probdet.structures.columns import Columns
+from probdet.threads import map_on_cores
 
 FOLDS = 4
 _BATCH = 256
+_ROWS_PER_BLOCK = 1024  # whose hidden layers stay in the processor's cache
 _MAX_GRADIENT = 2.0
 _DECAY = {"first": 0.15, "second": 0.15, "output": 0.15, "classes": 1.0}
 
@@ -158,12 +161,14 @@ def fit_in_stages(
             weights overfits less than any one fold's, which is all that can be validated.
     """
     start = start | {"classes": np.zeros((classes + 1, len(start["first"])), np.float32)}
-    held = [np.flatnonzero(examples.fold == fold) for fold in range(FOLDS)]
+    in_other_folds = [examples.fold != fold for fold in range(FOLDS)]
+    held = [np.flatnonzero(~others) for others in in_other_folds]
 
     def validate(by_fold: list[Weights]) -> tuple[float, np.ndarray]:
         outputs = np.empty((len(start["linear"]), 4, len(examples)), np.float32)
         for weights, rows in zip(by_fold, held, strict=True):
-            outputs[..., rows] = _forward(weights, *_batch(examples, rows))[0]
+            for block in row_blocks(len(rows), _ROWS_PER_BLOCK):
+                outputs[..., rows[block]] = _forward(weights, *_batch(examples, rows[block]))[0]
         value = np.average(loss(outputs, examples.target)[0], weights=examples.weight)
         return float(value), outputs
 
@@ -177,10 +182,11 @@ def fit_in_stages(
             break
         epoch = examples.weight.sum() / examples.weight.max() / _BATCH
         steps = int(np.clip(stage.epochs * epoch, stage.min_steps, stage.max_steps))
-        trained = [
-            train(weights, examples, examples.weight * (examples.fold != fold), loss, stage, steps)
-            for fold, weights in enumerate(best)
+        jobs = [
+            partial(train, weights, examples, examples.weight * others, loss, stage, steps)
+            for weights, others in zip(best, in_other_folds, strict=True)
         ]
+        trained = map_on_cores(call, jobs)
         losses[stage.name], outputs = validate(trained)
         gain = least - losses[stage.name]
         if gain > -allowance:
@@ -201,27 +207,34 @@ def train(
     """Return new weights, after `steps` of AdamW on batches that are drawn by `weight` (N,)."""
     if not weight.any():
         return start
-    weights = {name: values.copy() for name, values in start.items()}
+    # The free weights are views of one vector, so that a step takes few operations.
+    free = list(start) if stage.free == "all" else ["linear"]
+    sizes = [start[name].size for name in free]
+    vector = np.concatenate([start[name].ravel() for name in free])
+    views = zip(free, np.split(vector, np.cumsum(sizes)[:-1]), strict=True)
+    weights = start | {name: view.reshape(start[name].shape) for name, view in views}
+    decay = np.repeat(np.array([_DECAY.get(name, 0) for name in free], np.float32), sizes)
+
     rng = np.random.default_rng([steps, int(np.count_nonzero(weight))])
     batches = rng.choice(len(weight), (steps, _BATCH), p=weight / weight.sum())
-    momentum = {name: np.zeros_like(values) for name, values in weights.items()}
-    power = {name: np.zeros_like(values) for name, values in weights.items()}
+    momentum, power = np.zeros_like(vector), np.zeros_like(vector)
     for step, rows in enumerate(batches, 1):
-        gradients = _gradients(weights, *_batch(examples, rows), examples.target[rows], loss, stage)
-        norm = math.sqrt(sum(np.vdot(gradient, gradient) for gradient in gradients.values()))
+        target = examples.target.take(rows, 0)
+        gradients = _gradients(weights, *_batch(examples, rows), target, loss, stage)
+        gradient = np.concatenate([gradients[name].ravel() for name in free])
+        gradient *= _MAX_GRADIENT / max(math.sqrt(gradient @ gradient), _MAX_GRADIENT)
         warm_up, cosine = min(10 * step / steps, 1), (1 + math.cos(math.pi * step / steps)) / 2
-        rate = stage.rate * warm_up * cosine
-        for name, gradient in gradients.items():
-            gradient *= _MAX_GRADIENT / max(norm, _MAX_GRADIENT)
-            momentum[name] += 0.1 * (gradient - momentum[name])
-            power[name] += 0.01 * (gradient * gradient - power[name])
-            change = momentum[name] / (np.sqrt(power[name] / (1 - 0.99**step)) + 1e-8)
-            weights[name] -= rate * (change / (1 - 0.9**step) + _DECAY.get(name, 0) * weights[name])
+        momentum += 0.1 * (gradient - momentum)
+        power += 0.01 * (gradient * gradient - power)
+        change = momentum / (np.sqrt(power / (1 - 0.99**step)) + 1e-8)
+        vector -= stage.rate * warm_up * cosine * (change / (1 - 0.9**step) + decay * vector)
     return weights
 
 
 def _batch(examples: Examples, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.ascontiguousarray(examples.inputs[rows].transpose(1, 2, 0)), examples.label[rows]
+    return np.ascontiguousarray(examples.inputs.take(rows, 0).transpose(1, 2, 0)), examples.label[
+        rows
+    ]
 
 
 def _forward(
@@ -259,6 +272,8 @@ def _gradients(
         gradients["output"] = at_outputs @ second.T
         gradients["second"] = at_second @ first.T
         gradients["first"] = at_first @ flat.T
-        gradients["classes"] = np.zeros_like(weights["classes"])
-        np.add.at(gradients["classes"], label, at_first.reshape(len(first), 4, -1).sum(1).T)
+        by_detection, shape = at_first.reshape(len(first), 4, -1).sum(1), weights["classes"].shape
+        entry = label * len(first) + np.arange(len(first))[:, None]
+        by_entry = np.bincount(entry.ravel(), by_detection.ravel(), math.prod(shape))
+        gradients["classes"] = by_entry.astype(first.dtype).reshape(shape)
     return gradients

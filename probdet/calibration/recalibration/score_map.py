@@ -53,7 +53,10 @@ class ScoreMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         # The weights are departures from the identity.
         lower = np.r_[-np.inf, np.full(len(knots) - 1, _MIN_SLOPE - 1)]
-        weights = _fit_logistic(basis(x), correct, x, lower)
+        rows = np.arange(len(x))
+        if len(x) > _MAX_ROWS:
+            rows = np.random.default_rng(0).choice(len(x), _MAX_ROWS, replace=False)
+        weights = _fit_logistic(basis(x[rows]), correct[rows], x[rows], lower)
         return cls(knots.tolist(), (knots + basis(knots) @ weights).tolist())
 
     def logits(self, score: np.ndarray) -> np.ndarray:
@@ -91,10 +94,6 @@ def _fit_logistic(
 ) -> np.ndarray:
     """Return weights (F,) for sigmoid(offset + inputs @ weights), each at least its `lower`."""
     from scipy.optimize import Bounds, minimize
-
-    if len(target) > _MAX_ROWS:
-        rows = np.random.default_rng(0).choice(len(target), _MAX_ROWS, replace=False)
-        inputs, target, offset = inputs[rows], target[rows], offset[rows]
 
     def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
         z = offset + inputs @ weights

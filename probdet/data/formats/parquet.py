@@ -5,11 +5,10 @@ A folder of such files, as a cluster job writes them, reads as one.
 
 import json
 import math
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ from probdet.data.formats.records import (
 from probdet.errors import InputError
 from probdet.file_kinds import PARQUET_START, PREDICTIONS
 from probdet.structures import Metadata, Predictions
-from probdet.structures.columns import DeferredColumn, id_array, row_sums
+from probdet.structures.columns import DeferredColumn, id_array, row_sums, sort_order
 from probdet.structures.validation import refuse_rows
 from probdet.threads import map_ahead, map_on_cores
 
@@ -210,32 +209,50 @@ class _VectorReader:
     """Reads the class vectors of chosen rows. It keeps its place, for a caller that goes on."""
 
     def __init__(self, groups: list[_RowGroup], width: int) -> None:
-        self._groups, self._width = groups, width
-        self._group: _RowGroup | None = None
-        self._batches: Iterator[pa.RecordBatch] = iter(())
-        self._start, self._vectors = 0, np.zeros((0, width))
+        self._groups, self._width, self._last = groups, width, _VectorCursor(groups[0])
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N, K) float32 vectors of N rows."""
-        vectors = np.empty((len(rows), self._width), np.float32)
-        order = np.argsort(rows, kind="stable")
-        ascending, done = rows[order], 0
-        while done < len(rows):
-            self._seek(ascending[done])
-            end = int(ascending.searchsorted(self._start + len(self._vectors)))
-            vectors[order[done:end]] = self._vectors[ascending[done:end] - self._start]
-            done = end
+        vectors, order = np.empty((len(rows), self._width), np.float32), sort_order(rows)
+        bounds = rows[order].searchsorted([group.start for group in self._groups]).tolist()
+        tasks = [
+            (group, order[start:end])
+            for group, (start, end) in zip(
+                self._groups, pairwise([*bounds, len(rows)]), strict=True
+            )
+            if start < end
+        ]
+        last = self._last
+
+        def read(task: tuple[_RowGroup, np.ndarray]) -> None:
+            group, chosen = task
+            goes_on = group is last.group and rows[chosen[0]] >= last.start
+            cursor = last if goes_on else _VectorCursor(group)
+            cursor.copy(rows[chosen], vectors, chosen)
+            if task is tasks[-1]:
+                self._last = cursor
+
+        map_on_cores(read, tasks)
         return vectors
 
-    def _seek(self, row: int) -> None:
-        """Read on, or from the start of another group, until the batch that holds `row`."""
-        group = self._groups[bisect_right(self._groups, row, key=lambda group: group.start) - 1]
-        if group is not self._group or row < self._start:
-            self._group, self._batches = group, group.batches(["cls_prob"])
-            self._start, self._vectors = group.start, self._vectors[:0]
-        while row >= self._start + len(self._vectors):
-            self._start += len(self._vectors)
-            self._vectors = _to_numpy(next(self._batches)["cls_prob"], "cls_prob", "", 0)
+
+class _VectorCursor:
+    """A place among one row group's class vectors: the batch that starts at row `start`."""
+
+    def __init__(self, group: _RowGroup) -> None:
+        self.group, self.start = group, group.start
+        self._batches, self._vectors = group.batches(["cls_prob"]), np.zeros((0, 0))
+
+    def copy(self, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
+        """Read on through these ascending `rows`, and put their vectors at `places` in `out`."""
+        done = 0
+        while done < len(rows):
+            while rows[done] >= self.start + len(self._vectors):
+                self.start += len(self._vectors)
+                self._vectors = _to_numpy(next(self._batches)["cls_prob"], "cls_prob", "", 0)
+            end = int(rows.searchsorted(self.start + len(self._vectors)))
+            out[places[done:end]] = self._vectors[rows[done:end] - self.start]
+            done = end
 
 
 def _arrays(table: pa.RecordBatch, path: Path, first: int) -> dict[str, np.ndarray]:

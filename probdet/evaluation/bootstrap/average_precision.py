@@ -1,18 +1,20 @@
 """Average precision under resampling. Matching does not change with the weights, so is done once.
 
-Shapes: I images, B resamples, T IoU thresholds, H hits of one class.
+Shapes: I images, B resamples, T IoU thresholds, H hits of one class, P peaks.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
+from probdet.distributions.arrays import row_blocks
 from probdet.evaluation.bootstrap.resampling import count_matrix, running
 from probdet.structures import GroundTruth
-from probdet.threads import WORKERS
+from probdet.threads import map_on_cores
 
-# The share of COCO's 101 recalls that a recall of 0%, between 0 and 1%, 1%, ... has reached.
-_REACHED = np.linspace(0, 1, 101).searchsorted(np.arange(201) / 200, "right") / 101
+# Some of COCO's recalls, such as 0.07, are rounded up, so that just 7 in 100 does not reach them.
+_IS_ROUNDED_UP = np.linspace(0, 1, 101) > np.arange(101) / 100
+_VALUES_PER_TASK, _FEWEST_RESAMPLES = 1 << 21, 125  # a large class takes a few resamples at a time
 
 
 class AveragePrecision:
@@ -43,20 +45,46 @@ class AveragePrecision:
             if len(hits := np.flatnonzero(is_hit[rows])):
                 rows = rows[: hits[-1] + 1]
                 rows = rows[is_counted[rows]]
-                verdicts = not_ignored[:, rows], correct[:, rows]
+                verdicts = not_ignored.take(rows, 1), correct.take(rows, 1)
                 self._classes[label] = _ClassAP(image[rows], images, *verdicts, sampled)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         objects = self._objects @ weights
 
-        def of_class(label: int) -> np.ndarray:
-            return self._classes[label](weights, objects[label].clip(min=1))
+        def compute(task: tuple[int, slice]) -> np.ndarray:
+            label, columns = task
+            some = np.ascontiguousarray(weights[:, columns])
+            return self._classes[label](some, objects[label, columns].clip(min=1))
 
-        with ThreadPoolExecutor(WORKERS) as pool:
-            zeros = np.zeros((self._thresholds, weights.shape[1]))
-            total = sum(pool.map(of_class, self._classes), zeros)
+        tasks = [
+            (label, columns)
+            for label, of_class in self._classes.items()
+            for columns in row_blocks(
+                weights.shape[1], max(_VALUES_PER_TASK // of_class.hits, _FEWEST_RESAMPLES)
+            )
+        ]
+        total = np.zeros((self._thresholds, weights.shape[1]))
+        for (_, columns), ap in zip(tasks, map_on_cores(compute, tasks), strict=True):
+            total[:, columns] += ap
         present = (objects > 0).sum(0)
         return total / np.where(present, present, np.nan)
+
+
+class _Curve(NamedTuple):
+    """One class's hits at one threshold. Precision can peak only where a run of hits ends.
+
+    Attributes:
+        hit_image, ignored_image: the images of the hits and of the ignored detections, in order.
+        last_hit: (P,) each peak's index among the hits.
+        step: (P,) its index among the detections that are a hit at any threshold.
+        ignored_before: (P,) how many ignored detections rank before it.
+    """
+
+    hit_image: np.ndarray
+    ignored_image: np.ndarray
+    last_hit: np.ndarray
+    step: np.ndarray
+    ignored_before: np.ndarray
 
 
 class _ClassAP:
@@ -74,35 +102,47 @@ class _ClassAP:
         correct: np.ndarray,
         sampled: bool,
     ) -> None:
-        self._image, self._sampled = image, sampled
-        self._hits = [np.flatnonzero(mask) for mask in correct]
-        self._ignored = [np.flatnonzero(~mask) for mask in not_ignored]
         # For each row that is a hit anywhere, how many of each image came since the one before.
         is_hit = correct.any(0)
-        self._step = np.cumsum(is_hit) - is_hit
-        self._since = count_matrix(self._step, image, (int(is_hit.sum()), images))
+        step, self.hits, self._sampled = np.cumsum(is_hit) - is_hit, int(is_hit.sum()), sampled
+        self._since = count_matrix(step, image, (self.hits, images))
+        self._curves = []
+        for counts, is_correct in zip(not_ignored, correct, strict=True):
+            hits, ignored = np.flatnonzero(is_correct), np.flatnonzero(~counts)
+            ignored_before = ignored.searchsorted(hits)
+            peaks = np.flatnonzero(np.diff(hits - ignored_before, append=-1) != 1)
+            self._curves.append(
+                _Curve(image[hits], image[ignored], peaks, step[hits[peaks]], ignored_before[peaks])
+            )
 
     def __call__(self, weights: np.ndarray, objects: np.ndarray) -> np.ndarray:
         """Return the (T, B) AP, given the class's (B,) numbers of objects."""
         all_so_far = running(np.add, self._since @ weights)
-        ap = np.zeros((len(self._hits), weights.shape[1]))
-        for tau, (hit_rows, ignored) in enumerate(zip(self._hits, self._ignored, strict=True)):
-            so_far = all_so_far[self._step[hit_rows]]
-            if len(ignored):
-                ignored_so_far = running(np.add, weights[self._image[ignored]])
-                later = hit_rows.searchsorted(ignored[0])
-                so_far[later:] -= ignored_so_far[ignored.searchsorted(hit_rows[later:]) - 1]
-            hits = running(np.add, weights[self._image[hit_rows]])
-            precision = np.divide(hits, so_far.clip(min=1, out=so_far), out=so_far)
+        ap = np.zeros((len(self._curves), weights.shape[1]))
+        for tau, curve in enumerate(self._curves):
+            if not len(curve.step):
+                continue
+            so_far = all_so_far.take(curve.step, 0)
+            if curve.ignored_before[-1]:
+                ignored_so_far = running(np.add, weights.take(curve.ignored_image, 0))
+                later = curve.ignored_before.searchsorted(1)
+                so_far[later:] -= ignored_so_far.take(curve.ignored_before[later:] - 1, 0)
+            so_far += 1e-30  # a resample may have drawn none of these images
+            hits = running(np.add, weights.take(curve.hit_image, 0)).take(curve.last_hit, 0)
+            precision = np.divide(hits, so_far, out=so_far)
             running(np.maximum, precision[::-1])
-            precision[:-1] -= precision[1:]  # the envelope, as layers that each end at a recall
-            ap[tau] = np.einsum("hb,hb->b", precision, self._recall(hits, objects))
+            reached, whole = _recalls_reached(hits, objects) if self._sampled else (hits, objects)
+            gained = np.einsum("pb,pb->b", precision[1:], reached[1:] - reached[:-1])
+            ap[tau] = (precision[0] * reached[0] + gained) / whole
         return ap
 
-    def _recall(self, hits: np.ndarray, objects: np.ndarray) -> np.ndarray:
-        """Return the (H, B) recall at each hit, overwriting `hits`."""
-        if not self._sampled:
-            return hits / objects
-        percent = np.divide(np.multiply(hits, 100, out=hits), objects, out=hits)
-        half_steps = percent.astype(np.uint8) + np.ceil(percent, out=percent).astype(np.uint8)
-        return _REACHED.astype(hits.dtype).take(half_steps)
+
+def _recalls_reached(hits: np.ndarray, objects: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return how many of COCO's recalls the (P, B) `hits` reach, out of how many."""
+    percent = np.divide(np.multiply(hits, 100, out=hits), objects, out=hits)
+    reached = np.floor(percent)
+    exact = np.flatnonzero(reached == percent)
+    flat = reached.reshape(-1)
+    flat[exact] -= _IS_ROUNDED_UP[flat[exact].astype(int)]
+    reached += 1
+    return reached, len(_IS_ROUNDED_UP)

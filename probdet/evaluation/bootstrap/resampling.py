@@ -34,7 +34,8 @@ def resamples(images: int, count: int, seed: int = 0) -> Iterator[np.ndarray]:
     rng, step = np.random.default_rng(seed), max(1, _WEIGHTS_PER_BLOCK // images)
     for start in range(0, count, step):
         draws = (rng.integers(images, size=images) for _ in range(min(step, count - start)))
-        yield np.stack([np.bincount(d, minlength=images).astype(np.float32) for d in draws], 1)
+        counts = np.array([np.bincount(draw, minlength=images) for draw in draws], np.float32)
+        yield np.ascontiguousarray(counts.T)
 
 
 def interval(
@@ -62,15 +63,27 @@ def interval(
     return Interval(value, *(value + reach))
 
 
-class Mean:
-    """The mean of values that each belong to an image. It maps weights (I, B) to means (B,)."""
+class Means:
+    """Means of values that each belong to an image. It maps weights (I, B) to each mean's (B,).
 
-    def __init__(self, values: np.ndarray, image: np.ndarray, images: int) -> None:
-        self._sums = np.stack([np.bincount(image, w, images) for w in (values, None)])
+    Args:
+        samples: by name, the (N,) values and their (N,) images.
+    """
 
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
-        total, count = self._sums @ weights
-        return total / np.where(count, count, np.nan)
+    def __init__(self, samples: dict[str, tuple[np.ndarray, np.ndarray]], images: int) -> None:
+        self._names = list(samples)
+        self._sums = np.array(
+            [
+                np.bincount(image, w, images)
+                for values, image in samples.values()
+                for w in (values, None)
+            ]
+        )
+
+    def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        sums = self._sums @ weights
+        total, count = sums[::2], sums[1::2]
+        return dict(zip(self._names, total / np.where(count, count, np.nan), strict=True))
 
 
 def count_matrix(row: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> Any:

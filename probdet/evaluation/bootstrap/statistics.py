@@ -1,11 +1,10 @@
 """A report's main figures as functions of how often each image is drawn."""
 
-from collections.abc import Callable
 
 import numpy as np
 
 from probdet.evaluation.bootstrap.average_precision import AveragePrecision
-from probdet.evaluation.bootstrap.resampling import Mean
+from probdet.evaluation.bootstrap.resampling import Means
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE
 from probdet.evaluation.matching.ranking import rank_by_class, split_by_class
 from probdet.evaluation.metrics.challenge_ap import challenge_verdicts
@@ -14,8 +13,6 @@ from probdet.evaluation.metrics.scores import CLASS_SCORES, matched_scores
 from probdet.evaluation.report import Report
 from probdet.structures import AlignedDetections
 from probdet.structures.hierarchy import with_ancestors
-
-Statistic = Callable[[np.ndarray], np.ndarray]
 
 
 class ResampledReport:
@@ -28,12 +25,14 @@ class ResampledReport:
     def __init__(self, report: Report, rows: np.ndarray) -> None:
         detections = report.details.everything
         self._by_tau = _coco_ap(report)
-        self._others = _challenge_ap(detections) | _means(report, rows)
+        self._challenge_ap, self._means = _challenge_ap(detections), _means(report, rows)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         ap = self._by_tau(weights)
-        others = {name: statistic(weights) for name, statistic in self._others.items()}
-        return {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5], **others}
+        figures = {"AP": ap.mean(0), "AP50": ap[0], "AP75": ap[5]}
+        if self._challenge_ap is not None:
+            figures["challenge_AP"] = self._challenge_ap(weights)[0]
+        return figures | self._means(weights)
 
 
 def _coco_ap(report: Report) -> AveragePrecision:
@@ -44,16 +43,15 @@ def _coco_ap(report: Report) -> AveragePrecision:
     return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
 
 
-def _challenge_ap(detections: AlignedDetections) -> dict[str, Statistic]:
+def _challenge_ap(detections: AlignedDetections) -> AveragePrecision | None:
     if not detections.gt.rules.challenge_ap or detections.gt.rules.verified_labels_missing:
-        return {}
+        return None
     not_ignored, correct = np.array(challenge_verdicts(detections))[:, None]
     ranked, objects = rank_by_class(detections, not_ignored[0]), with_ancestors(detections.gt)
-    ap = AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
-    return {"challenge_AP": lambda weights: ap(weights)[0]}
+    return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
 
 
-def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
+def _means(report: Report, rows: np.ndarray) -> Means:
     _, kept, matches, scores, missed = report.details
     image, images = kept.image[matches.detection], report.images
     values = matched_scores(scores)
@@ -62,8 +60,7 @@ def _means(report: Report, rows: np.ndarray) -> dict[str, Statistic]:
         image[matches.partition[:, 0] == FALSE_POSITIVE], minlength=images
     )
     counted = missed | ~kept.gt.crowd
-    return {
-        **{name: Mean(value[rows], image[rows], images) for name, value in values.items()},
-        "false_positives_per_image": Mean(false_positives, np.arange(images), images),
-        "missed_share": Mean(missed[counted], kept.gt.image[counted], images),
-    }
+    samples = {name: (value[rows], image[rows]) for name, value in values.items()}
+    samples["false_positives_per_image"] = false_positives, np.arange(images)
+    samples["missed_share"] = missed[counted], kept.gt.image[counted]
+    return Means(samples, images)
