@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from probdet.modeling import winograd
+
 # From this size on, glibc takes each allocation anew from the system, one 4 KB page at a time.
 _LARGE_BYTES = 32 << 20
 # Below this many multiplications, preparing oneDNN for a new shape takes longer than it saves.
@@ -86,6 +88,9 @@ def convolve(
         (B, C', H', W') channels-last maps.
     """
     maps = maps.contiguous(memory_format=torch.channels_last)
+    is_final = isinstance(conv, _FusedPlainConv | _FusedConv)  # no training will change its weights
+    if is_final and add_to is None and winograd.is_faster(conv, maps):
+        return winograd.convolve(conv, maps, rectify)
     shape = (len(maps), conv.out_channels, *_output_size(conv, maps))
     if add_to is None and 4 * math.prod(shape) >= _LARGE_BYTES:
         add_to = _zero_maps(*shape)

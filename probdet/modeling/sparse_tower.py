@@ -10,7 +10,7 @@ from torch.nn.functional import max_pool2d
 
 from probdet.modeling.fusion import convolve, project
 
-_DENSE_SHARE = 0.7  # of a map's cells, from which a convolution of the whole map is faster
+_DENSE_SHARE = 0.5  # of a map's cells, from which a convolution of the whole map is faster
 # Cells go in chunks that stay in the cache, and of few sizes, since oneDNN compiles code for each.
 _CHUNK, _CHUNK_STEP = 512, 64
 

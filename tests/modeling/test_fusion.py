@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from probdet.engine.config import load_config
-from probdet.modeling import fusion, retinanet, sparse_tower
+from probdet.modeling import fusion, retinanet, sparse_tower, winograd
 from probdet.modeling.weights.loading import build_detector
 from probdet.structures import Classes
 
@@ -69,6 +69,31 @@ def test_a_fused_linear_layer_gives_the_same_rows():
     fused = copy.deepcopy(plain)
     fusion.fuse_layers(fused)
     torch.testing.assert_close(fused(rows), plain(rows))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (4, 8), (13, 6), (45, 51)])
+@pytest.mark.parametrize(("bias", "rectify"), [(True, True), (False, False)])
+@torch.no_grad()
+def test_winograds_convolution_equals_the_direct_one(size, bias, rectify):
+    torch.manual_seed(0)
+    conv, maps = nn.Conv2d(24, 19, 3, padding=1, bias=bias), torch.randn(2, 24, *size)
+    expected = copy.deepcopy(conv).double()(maps.double()).float()
+    result = winograd.convolve(conv, maps.contiguous(memory_format=torch.channels_last), rectify)
+    torch.testing.assert_close(result, expected.relu() if rectify else expected, atol=3e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_only_a_fused_layer_keeps_transformed_weights():
+    torch.manual_seed(0)
+    conv, maps = nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 44, 44)
+    assert winograd.is_faster(conv, maps)
+    fusion.convolve(conv, maps)
+    conv.weight.mul_(2)  # as training would, between two evaluations
+    expected = conv(maps)
+    torch.testing.assert_close(fusion.convolve(conv, maps), expected, atol=1e-4, rtol=0)
+    fusion.fuse_layers(conv)
+    torch.testing.assert_close(conv(maps), expected, atol=1e-4, rtol=0)
+    assert conv in winograd._packed_layers
 
 
 @pytest.mark.parametrize("share", [0, 0.002, 0.03, 0.5, 1])

@@ -1,6 +1,5 @@
 """A report's main figures as functions of how often each image is drawn."""
 
-
 import numpy as np
 
 from probdet.evaluation.bootstrap.average_precision import AveragePrecision
