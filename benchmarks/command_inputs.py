@@ -11,8 +11,7 @@ from workload import make_workload
 from probdet.data import write_predictions
 from probdet.data.formats import coco
 from probdet.data.scenes import write_scenes
-from probdet.structures import Classes, Metadata, Predictions
-from probdet.structures.boxes import to_xywh
+from probdet.structures import Classes, Images, Metadata, Predictions
 from probdet.structures.coco_classes import COCO_CLASSES
 
 _POSES = [(polar, azimuth) for polar in (45, 90) for azimuth in range(0, 360, 36)]
@@ -47,15 +46,37 @@ def scenes(count: int) -> None:
 
 
 def open_images(boxes: int) -> None:
+    """Write boxes, labels and a hierarchy of three levels, and results on up to 2,000 images."""
     rng = np.random.default_rng(11)
     names = [*COCO_CLASSES.names, *map("other {}".format, range(500))]
-    x, y, w, h = to_xywh(np.sort(rng.random((boxes, 2, 2)), 1).reshape(-1, 4)).T
-    columns = {
-        "ImageID": [f"a{index // 4:015x}" for index in range(boxes)],
-        "LabelName": rng.choice(names, boxes),
-        **{k: v.round(6) for k, v in {"XMin": x, "XMax": x + w, "YMin": y, "YMax": y + h}.items()},
-    }
-    csv.write_csv(pa.table(columns), "bbox.csv")
+    ids = pa.array([f"a{index:015x}" for index in range(boxes // 8)])
+
+    def rows(count: int) -> dict[str, pa.Array]:
+        label = (len(names) * rng.random(count) ** 3).astype(int)  # a few classes have most boxes
+        image = np.arange(count) * len(ids) // count
+        return {"ImageID": ids.take(image), "LabelName": pa.array(names).take(label)}
+
+    def node(label: int) -> dict:
+        children = range(10 * label + 10, min(10 * label + 20, len(names)))
+        return {"LabelName": names[-1 - label], "Subcategory": list(map(node, children))}
+
+    corners = np.sort(rng.random((2, 2, boxes)), 1).reshape(4, -1).round(6)
+    sides = dict(zip(("XMin", "XMax", "YMin", "YMax"), corners, strict=True))
+    csv.write_csv(pa.table(rows(boxes) | sides), "bbox.csv")
+    present = rng.integers(2, size=boxes * 2 // 3)
+    csv.write_csv(pa.table(rows(len(present)) | {"Confidence": present}), "labels.csv")
+    root = {"LabelName": "root", "Subcategory": list(map(node, range(10)))}
+    Path("hierarchy.json").write_text(json.dumps(root))
+
+    seen = ids[:2000].to_pylist()
+    images = Images.of(seen, [f"{key}.jpg" for key in seen], [640] * len(seen), [640] * len(seen))
+    results = make_workload(len(seen), seed=11)[1].replace(
+        image_id=images.id.repeat(100),
+        category_id=rng.choice(np.array(names, object), 100 * len(seen)),
+        probs=None,
+        metadata=Metadata(images=images, model="a detector"),
+    )
+    write_predictions(results, "results.parquet")
 
 
 def views(count: int) -> None:

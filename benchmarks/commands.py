@@ -87,13 +87,14 @@ GROUPS = {
         ],
     ),
     "open_images": Group(
-        (2000, 1_000_000),
+        (200_000, 2_000_000),
         [
             Job(
                 "split bbox.csv --out a",
                 "write_splits(read_ground_truth('bbox.csv'), 'b')",
                 "from probdet.data.formats.open_images import write_splits",
-            )
+            ),
+            Job("evaluate bbox.csv {results}", "probdet.evaluate('bbox.csv', '{results}')"),
         ],
     ),
     "scenes": Group(
@@ -207,14 +208,14 @@ def files_in(*paths: Path) -> set[Path]:
 def measure(job: Job, size: int, shape: str) -> None:
     results = "results.json" if shape == "plain" else "results.parquet"
     values = {"tenth": max(size // 10, 10), "results": results}
-    command, setup = (text.format(**values) for text in (job.command, job.setup))
+    command, python, setup = (text.format(**values) for text in job[:3])
     words, before = shlex.split(command), files_in(Path())
     inputs = files_in(*map(Path, words))
     seconds, memory = run_process(sys.executable, "-m", "probdet", *words)
     written = sum(file.stat().st_size for file in files_in(Path()) - before)
     floor = run_process(sys.executable, "-c", FLOOR.format(job.libraries), written, *inputs)[0]
     Path("floor").unlink()
-    printed = subprocess.check_output([sys.executable, "-c", TIMED.format(setup, job.python)])
+    printed = subprocess.check_output([sys.executable, "-c", TIMED.format(setup, python)])
     cells = f"{seconds:.1f} s, {memory:.2f} GB", f"{float(printed.split()[-1]):.2f} s"
     print(
         command[:50],

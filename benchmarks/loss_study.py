@@ -144,7 +144,8 @@ def paired_table(title: str, scores: dict[str, np.ndarray], image: np.ndarray) -
     for name, values in scores.items():
         cells = []
         for column in np.moveaxis(values if values is first else values - first, -1, 0):
-            drawn = np.array([resampling.Mean(run, image, images)(weights) for run in column])
+            by_seed = {str(seed): (run, image) for seed, run in enumerate(column)}
+            drawn = np.array([*resampling.Means(by_seed, images)(weights).values()])
             entry = resampling.interval(column.mean(), (drawn * seeds).sum(0))
             real = values is not first and entry.low * entry.high > 0
             cells.append(estimate(to_builtins({**entry._asdict(), "significant": real})))

@@ -29,9 +29,9 @@ from probdet.evaluation.tables import (
 from probdet.files import PathLike
 from probdet.progress import progress
 from probdet.structures import AlignedDetections, GroundTruth, Predictions
-from probdet.structures.columns import inverse_order, sort_order
 from probdet.structures.corrections import CORRECTIONS
 from probdet.structures.fitted_images import fitted_images
+from probdet.structures.ordering import inverse_order, sort_order
 from probdet.structures.overlaps import first_of_each
 from probdet.threads import map_on_cores
 

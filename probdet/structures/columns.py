@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from probdet.errors import InputError
+from probdet.structures.ordering import sort_order
 
 Id = int | str
 
@@ -204,58 +205,6 @@ def _fit_a_table(values: np.ndarray, keys: np.ndarray) -> bool:
 def is_among(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Return whether each of N values occurs in `keys`, which may repeat."""
     return positions(values, keys) >= 0
-
-
-def sort_order(*keys: np.ndarray) -> np.ndarray:
-    """Return the order of N rows by the first of some (N,) keys, then the next, and last by row.
-
-    It is several times as fast as `np.lexsort`: keys and rows are packed into single numbers, which
-    NumPy sorts with vector instructions.
-
-    Example:
-        >>> sort_order(np.array([1, 0, 1, 0]), np.array([0.5, 0.7, 0.2, 0.7]))
-        array([1, 3, 2, 0])
-    """
-    rows = np.arange(len(keys[0]))
-    row_bits = len(rows).bit_length()
-    order, packed, used_bits = None, rows.copy(), row_bits
-    for key in reversed(keys):
-        codes = _small_codes(key)
-        bits = int(codes.max(initial=0)).bit_length()
-        if used_bits + bits > 63:  # sort by the keys so far, whose order then settles ties
-            order = _sorted_rows(packed, row_bits, order)
-            packed, used_bits = rows.copy(), row_bits
-        packed |= (codes if order is None else codes[order]) << used_bits
-        used_bits += bits
-    return _sorted_rows(packed, row_bits, order)
-
-
-def _small_codes(key: np.ndarray) -> np.ndarray:
-    """Return int64 numbers from 0 to at most 2**31 that sort as `key` does."""
-    if key.dtype.kind in "biu" and len(key) and int(key.max()) - int(key.min()) < 1 << 31:
-        return key.astype(np.int64, copy=False) - np.int64(key.min())
-    return np.unique(key, return_inverse=True)[1]
-
-
-def _sorted_rows(packed: np.ndarray, row_bits: int, order: np.ndarray | None) -> np.ndarray:
-    packed.sort()
-    packed &= (1 << row_bits) - 1
-    return packed if order is None else order[packed]
-
-
-def inverse_order(order: np.ndarray) -> np.ndarray:
-    """Return the place of each of N rows in `order`, which lists them all."""
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    return places
-
-
-def places_in_runs(values: np.ndarray) -> np.ndarray:
-    """Return how many equal values stand right before each of N values."""
-    rows = np.arange(len(values))
-    run_start = rows.copy()
-    run_start[1:] *= values[1:] != values[:-1]
-    return rows - np.maximum.accumulate(run_start)
 
 
 def rows_by_group(index: np.ndarray, count: int) -> list[np.ndarray]:

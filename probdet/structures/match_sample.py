@@ -11,6 +11,7 @@ import numpy as np
 
 from probdet.structures.box_formats import BOX_FORMATS, can_be, evenly_spaced, to_pixels
 from probdet.structures.ground_truth import GroundTruth
+from probdet.structures.ordering import places_in_runs, sort_order
 from probdet.structures.overlaps import best_overlaps, first_of_each
 
 _MOST_IMAGES = 300
@@ -51,8 +52,8 @@ class MatchSample:
         is_chosen[usable[evenly_spaced(len(usable), count)]] = True
 
         rows = np.flatnonzero(is_chosen[image])
-        rows = rows[np.lexsort((-score[rows], image[rows]))]
-        rank = np.arange(len(rows)) - np.searchsorted(image[rows], image[rows])
+        rows = rows[sort_order(image[rows], -score[rows])]
+        rank = places_in_runs(image[rows])
         rows = rows[rank < np.minimum(objects[image[rows]] + 1, _MOST_PER_IMAGE)]
         object_rows = np.flatnonzero(is_chosen[gt.image] & ~gt.crowd)
         return cls(rows, image[rows], object_rows, gt.image[object_rows])

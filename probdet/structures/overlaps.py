@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from probdet.structures.boxes import iou
-from probdet.structures.columns import concatenated_ranges, sort_order
+from probdet.structures.columns import concatenated_ranges
+from probdet.structures.ordering import sort_order
 
 Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

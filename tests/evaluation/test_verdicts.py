@@ -89,6 +89,16 @@ def test_verdicts_at_an_iou_of_zero_equal_pycocotools(seed, pycocotools):
     assert (ours.iou[correct] == 0).any()
 
 
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_tie_goes_to_the_later_object(order, pycocotools):
+    gt, predictions = perfect_crowd(2)
+    gt = gt.replace(box=np.array([[0.0, 0, 20, 20], [8, 0, 28, 20]])[order])
+    predictions = predictions.replace(mean=np.array([[4.0, 0, 24, 20], [0, 0, 20, 20]]))
+    report = probdet.evaluate(gt, predictions, **AS_GIVEN)
+    assert report.matching.verdicts().correct.tolist() == [True, order == [0, 1]]
+    assert report.ap["AP"] == pytest.approx(pycocotools(gt, predictions).stats[0], abs=1e-12)
+
+
 def test_a_long_chain_of_rivals_is_matched_in_turn(pycocotools):
     """Each detection prefers the object that the one before it takes, and so takes the next."""
     gt, predictions = perfect_crowd(60)

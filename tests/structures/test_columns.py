@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from probdet.structures.columns import places_in_runs, positions, sort_order
+from probdet.structures.columns import positions
+from probdet.structures.ordering import places_in_runs, sort_order
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 64, 3000])

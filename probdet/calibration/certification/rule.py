@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from probdet.structures import Predictions
+from probdet.structures.ordering import inverse_order, places_in_runs, sort_order
 
 Order = Literal["score", "hardness"]
 
@@ -39,7 +40,5 @@ def rank_in_image(image: np.ndarray, priorities: np.ndarray) -> np.ndarray:
     Returns:
         (N,) 0 for each image's highest priority, 1 for its next, and so on.
     """
-    order = np.lexsort((-priorities, image))
-    ranks = np.empty(len(image), int)
-    ranks[order] = np.arange(len(image)) - image[order].searchsorted(image[order])
-    return ranks
+    order = sort_order(image, -priorities)
+    return places_in_runs(image[order])[inverse_order(order)]

@@ -89,7 +89,7 @@ def _read_in_processes(path: Path, processes: int) -> list[Predictions]:
     own, *others = (partial(_read_span, path, span) for span in split_list(path, cuts))
     with ExitStack() as stack:
         results = [stack.enter_context(in_subprocess(read)) for read in others]
-        return [part for result in (own, *results) for part in result()]
+        return own() + [part for result in results for part in result()]
 
 
 def _read_span(path: Path, span: range) -> list[Predictions]:

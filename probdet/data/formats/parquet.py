@@ -29,7 +29,8 @@ from probdet.data.formats.records import (
 from probdet.errors import InputError
 from probdet.file_kinds import PARQUET_START, PREDICTIONS
 from probdet.structures import Metadata, Predictions
-from probdet.structures.columns import DeferredColumn, id_array, row_sums, sort_order
+from probdet.structures.columns import DeferredColumn, id_array, row_sums
+from probdet.structures.ordering import sort_order
 from probdet.structures.validation import refuse_rows
 from probdet.threads import map_ahead, map_on_cores
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import exact_area, intersection
-from probdet.structures.columns import Columns, inverse_order, is_among, sort_order
+from probdet.structures.columns import Columns, is_among
 from probdet.structures.hierarchy import (
     class_keys,
     count_by_class,
@@ -26,6 +26,7 @@ from probdet.structures.hierarchy import (
     objects_sought,
     with_unboxed_regions,
 )
+from probdet.structures.ordering import inverse_order, sort_order
 from probdet.structures.overlaps import nearby_pairs
 
 _ROUNDS = 6  # which settle nearly all claims; a long chain of rivals is then taken in turn

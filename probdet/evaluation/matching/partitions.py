@@ -6,8 +6,9 @@ import numpy as np
 
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import share_inside
-from probdet.structures.columns import Columns, is_among, sort_order
+from probdet.structures.columns import Columns, is_among
 from probdet.structures.hierarchy import class_keys, is_verified, with_unboxed_regions
+from probdet.structures.ordering import sort_order
 from probdet.structures.overlaps import Measure, best_overlaps
 
 TAUS = np.linspace(0.5, 0.95, 10).round(2)  # the IoU thresholds

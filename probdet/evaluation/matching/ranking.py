@@ -10,8 +10,9 @@ import numpy as np
 
 from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import area
-from probdet.structures.columns import inverse_order, places_in_runs, rows_by_group, sort_order
+from probdet.structures.columns import rows_by_group
 from probdet.structures.hierarchy import class_keys, is_verified, with_ancestors
+from probdet.structures.ordering import inverse_order, places_in_runs, sort_order
 
 LIMIT = 100  # detections of one class in one image
 

@@ -12,7 +12,8 @@ from probdet.evaluation.matching.partitions import (
 )
 from probdet.evaluation.metrics.scores import mean, true_labels
 from probdet.structures import AlignedDetections
-from probdet.structures.columns import rows_by_group, sort_order
+from probdet.structures.columns import rows_by_group
+from probdet.structures.ordering import sort_order
 from probdet.threads import map_on_cores
 
 BINS = 15
