@@ -86,6 +86,9 @@ def against_peer(data: Path, images: int, repeats: int) -> None:
     }
     baselines = {"plain": "peer, plain", "JSON": "peer, JSON", "Parquet": "peer, JSON"}
     baselines["mixtures"] = "Parquet"
+    for name, file in (("plain", "plain.json"), ("Parquet", "gaussian.parquet")):
+        jobs[f"compare {name}"] = [*PROBDET, "compare", "gt.json", file, file]  # each read anew
+        baselines[f"compare {name}"] = name
     for name in DETECTORS:
         files = data / "coco_val/test.json", data / f"coco_val/results/{name}_test.json"
         jobs |= {f"peer, {name}": peer(*files), name: evaluate(*files)}
@@ -95,7 +98,7 @@ def against_peer(data: Path, images: int, repeats: int) -> None:
     for name, baseline in baselines.items():
         (seconds, memory), (baseline_seconds, _) = results[name], results[baseline]
         ratio = f"{seconds / baseline_seconds:.2f} x {baseline} ({baseline_seconds:.2f} s)"
-        print(f"  {name:12} {seconds:5.2f} s {memory:5.2f} GB  {ratio}")
+        print(f"  {name:16} {seconds:5.2f} s {memory:5.2f} GB  {ratio}")
 
 
 def write_large_inputs() -> None:
