@@ -35,6 +35,8 @@ def in_new_process(function: Callable[..., None], *arguments: object) -> None:
     """Keep this process small, since a child's peak memory starts from its parent's."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         pool.apply(function, arguments)
+        pool.close()
+        pool.join()
 
 
 def write_inputs(images: int) -> None:

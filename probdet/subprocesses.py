@@ -7,56 +7,47 @@ user's script again.
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from io import BufferedReader
-from typing import Any, BinaryIO, TypeVar, cast
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, TypeVar
 
 B = TypeVar("B")
 
-_PROGRAM = f"""import pickle, sys
+_PROGRAM = """import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
-import {__name__} as this
-this.send(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer)"""
+items = list(pickle.load(sys.stdin.buffer)())
+for item in (len(items), *items):
+    pickle.dump(item, sys.stdout.buffer, protocol=5)
+sys.stdout.flush()"""
 
 
 @contextmanager
-def in_subprocess(function: Callable[[], B]) -> Iterator[Callable[[], B]]:
-    """Start `function` in another Python, which ends with the context, and yield a way to wait.
+def in_subprocess(function: Callable[[], Iterable[B]]) -> Iterator[Iterator[B]]:
+    """Start `function` in another Python, which ends with the context.
+
+    Yields:
+        The function's items. The process makes them all before the first is asked for.
 
     Raises:
-        OSError: if the process cannot be started, or gives no result.
+        OSError: if the process cannot be started, or does not give all its items.
     """
     if not sys.executable or getattr(sys, "frozen", False):  # a bundled program is no Python
         raise ChildProcessError("There is no Python to start.")
     pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-c", _PROGRAM]  # -P imports nothing from the working folder
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
+        assert process.stdin is not None and process.stdout is not None
         try:
-            assert process.stdin is not None
             with process.stdin:
                 process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(function))
-            yield partial(_receive, cast(BufferedReader, process.stdout))
+            yield _received(process.stdout)
         finally:
             process.kill()
 
 
-def send(result: object, stream: BinaryIO) -> None:
-    """Write a result, with its arrays' bytes after it so that neither side copies them."""
-    buffers: list[pickle.PickleBuffer] = []
-    outline = pickle.dumps(result, protocol=5, buffer_callback=buffers.append)
-    pickle.dump((outline, [len(buffer.raw()) for buffer in buffers]), stream)
-    stream.writelines(buffer.raw() for buffer in buffers)
-    stream.flush()
-
-
-def _receive(stream: BufferedReader) -> Any:
-    with suppress(EOFError, pickle.UnpicklingError):
-        outline, sizes = pickle.load(stream)
-        buffers = [np.empty(size, np.uint8).data for size in sizes]
-        if [stream.readinto(buffer) for buffer in buffers] == sizes:
-            return pickle.loads(outline, buffers=buffers)
-    raise ChildProcessError("A subprocess gave no result.")
+def _received(stream: IO[bytes]) -> Iterator[Any]:
+    try:
+        for _ in range(pickle.load(stream)):
+            yield pickle.load(stream)
+    except (EOFError, pickle.UnpicklingError) as error:
+        raise ChildProcessError("A subprocess gave no result.") from error

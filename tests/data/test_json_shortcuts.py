@@ -119,9 +119,8 @@ def in_processes(monkeypatch):
     read, finished = coco_results._read_in_processes, []
 
     def watched(*arguments):
-        parts = read(*arguments)
+        yield from read(*arguments)
         finished.append(True)
-        return parts
 
     def run(path):
         with monkeypatch.context() as patch:

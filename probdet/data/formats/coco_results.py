@@ -6,10 +6,10 @@ The first record also holds the metadata, under a key that other readers ignore.
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import simdjson
 
 from probdet.data.formats.coco import listed_tables
 from probdet.data.formats.json_file import (
+    BLOCK_BYTES,
     MAX_RECORD_BYTES,
     number_rows,
     read_batches,
@@ -48,7 +49,6 @@ from probdet.threads import WORKERS, map_ahead, single_threaded_blas
 Layout = dict[str, tuple[tuple[int, ...], str]]
 
 _HEAD_START_BYTES = 40 << 20  # which are read in the time that another process takes to start
-_BATCHES_PER_PART = 48  # the system gives large arrays their memory several times as fast
 _OPTIONAL = ("cls_prob", "bbox_covar")
 _WRAPPERS = ("results", "predictions", "detections")
 _FILE_KEYS = ("filename", "fileName", "image_name", "image_path", "img_path", "file", "path")
@@ -73,42 +73,47 @@ def read_predictions(path: Path) -> Predictions:
     """Read and check a result list, a few megabytes at a time, or an object that wraps one."""
     if path.is_file() and first_text(path).startswith("{"):
         return _read_wrapped(path)
-    processes = min(WORKERS, path.stat().st_size // (2 * _HEAD_START_BYTES))
+    size = path.stat().st_size
+    processes = min(WORKERS, size // (2 * _HEAD_START_BYTES))
+    blocks = math.ceil(size / BLOCK_BYTES)
     if processes > 1 and text_encoding(path) == "utf-8":
         with suppress(InputError, OSError):  # reading from the start says which record is bad
-            return _joined(_read_in_processes(path, processes), path)
-    return _joined(_converted(read_batches(path, partial(_record_type, path)), path), path)
+            return _joined(_read_in_processes(path, processes), blocks, path)
+    return _joined(_converted(read_batches(path, partial(_record_type, path)), path), blocks, path)
 
 
-def _read_in_processes(path: Path, processes: int) -> list[Predictions]:
+def _read_in_processes(path: Path, processes: int) -> Iterator[Predictions]:
     """Read a span of the file in each process, since no JSON parser lets go of the interpreter."""
     from probdet.subprocesses import in_subprocess
 
     share = (path.stat().st_size - _HEAD_START_BYTES) // processes
     cuts = (_HEAD_START_BYTES + share * process for process in range(1, processes))
-    own, *others = (partial(_read_span, path, span) for span in split_list(path, cuts))
+    first, *later = split_list(path, cuts)
     with ExitStack() as stack:
-        results = [stack.enter_context(in_subprocess(read)) for read in others]
-        return own() + [part for result in results for part in result()]
+        others = [
+            stack.enter_context(in_subprocess(partial(_read_later_span, path, span)))
+            for span in later
+        ]
+        yield from _converted(read_batches(path, partial(_record_type, path), first), path)
+        yield from chain.from_iterable(others)
 
 
-def _read_span(path: Path, span: range) -> list[Predictions]:
-    """Return one span's detections in parts. The file's first record decides their columns."""
-    first_batch = next(read_batches(path, partial(_record_type, path)), None)
-    if not isinstance(first_batch, list) or not isinstance(first_record := first_batch[0], dict):
-        raise InputError(f"{path} does not start with a detection.")
-    batches = read_batches(path, lambda _: _record_type(path, first_record), span)
-    first, *others = _converted(chain([[first_record]], batches), path)
-    return [first[1:], *others]
+def _read_later_span(path: Path, span: range) -> Iterator[Predictions]:
+    """Yield a span's detections without metadata. The file's first record decides their columns."""
+    first_batch = next(read_batches(path, partial(_record_type, path)))
+    assert isinstance(first_batch, list)
+    batches = read_batches(path, lambda _: _record_type(path, first_batch[0]), span)
+    for part in islice(_converted(chain([first_batch], batches), path), 1, None):
+        yield part.replace(metadata=Metadata())
 
 
 def _record_type(path: Path, first_record: dict[str, Any]) -> type:
     return _Fields(first_record, path).record_type()
 
 
-def _converted(batches: Iterable[list[Any] | NumberTable], path: Path) -> list[Predictions]:
-    """Return the checked detections of batches of records, in parts."""
-    parts, recent, first = [], [], 0
+def _converted(batches: Iterable[list[Any] | NumberTable], path: Path) -> Iterator[Predictions]:
+    """Yield the checked detections of each batch of records."""
+    first = 0
     with ExitStack() as stack:
         for items in batches:
             if first == 0:
@@ -116,17 +121,30 @@ def _converted(batches: Iterable[list[Any] | NumberTable], path: Path) -> list[P
                 metadata, fields = _metadata(items[0], path), _Fields(items[0], path)
                 if "bbox_covar" in items[0]:  # whose change of coordinates is a matrix product
                     stack.enter_context(single_threaded_blas())
-            recent.append(from_records(fields.columns(items, first), metadata, str(path), first))
+            yield from_records(fields.columns(items, first), metadata, str(path), first)
             first += len(items)
-            if len(recent) == _BATCHES_PER_PART:
-                parts.append(_joined(recent, path))
-                recent.clear()
-    return parts + recent
 
 
-def _joined(parts: list[Predictions], path: Path) -> Predictions:
-    if not parts:
+def _joined(parts: Iterator[Predictions], blocks: int, path: Path) -> Predictions:
+    """Join the parts of a file of `blocks` blocks, so that its rows are mostly held only once."""
+    # The first part is a few records, and the second a whole block. Unused room costs no memory.
+    leading = list(islice(parts, 2))
+    if not leading:
         return empty_predictions(Metadata(), str(path))
+    room = math.ceil(1.2 * blocks * len(leading[-1]))
+    whole, filled, rest = leading[0].allocate(room + len(leading[0])), 0, []
+    for part in chain(leading, parts):
+        has_same_ids = all(getattr(part, k).dtype == getattr(whole, k).dtype for k in ID_COLUMNS)
+        if rest or not has_same_ids or filled + len(part) > len(whole):
+            rest.append(part.replace(metadata=whole.metadata))
+        else:
+            whole.assign(slice(filled, filled + len(part)), part)
+            filled += len(part)
+    return _concatenated([whole[:filled], *rest]) if rest else whole[:filled]
+
+
+def _concatenated(parts: list[Predictions]) -> Predictions:
+    """Join parts, with strings for all ids of a column if some part has strings."""
     for key in ID_COLUMNS:
         if len({getattr(part, key).dtype for part in parts}) > 1:
             parts = [
@@ -186,7 +204,7 @@ def _read_wrapped(path: Path) -> Predictions:
             f"records have {', '.join(REQUIRED)}. If it is the ground truth, the files are in the "
             "wrong order: the ground truth comes first."
         )
-    predictions = _joined(_converted([records] if records else [], path), path)
+    predictions = _joined(_converted([records] if records else [], path), 1, path)
     images, classes = listed_tables(contents, path)
     metadata = predictions.metadata
     if classes is not None and (positions(predictions.category_id, classes.id_column) < 0).any():
