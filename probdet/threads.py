@@ -13,6 +13,7 @@ B = TypeVar("B")
 BLAS_THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")  # pip's NumPy, and conda's
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 WORKERS = min(_CORES or 1, 8)
+_ARRAY_THREADS = 4  # more would wait for the interpreter, and each keeps memory of its own
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def map_on_cores(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
     """Return each item's result, with the items shared among the cores."""
     if len(items) < 2:
         return list(map(function, items))
-    with single_threaded_blas(), ThreadPoolExecutor(WORKERS) as pool:
+    with single_threaded_blas(), ThreadPoolExecutor(min(WORKERS, _ARRAY_THREADS)) as pool:
         return list(pool.map(function, items))
 
 

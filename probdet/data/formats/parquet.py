@@ -5,7 +5,7 @@ A folder of such files, as a cluster job writes them, reads as one.
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -32,7 +32,7 @@ from probdet.structures import Metadata, Predictions
 from probdet.structures.columns import DeferredColumn, id_array, row_sums
 from probdet.structures.ordering import sort_order
 from probdet.structures.validation import refuse_rows
-from probdet.threads import map_ahead, map_on_cores
+from probdet.threads import WORKERS, map_ahead, map_on_cores
 
 _MAX_METADATA_BYTES = 1 << 30
 _MAX_HELD_BYTES = 256 << 20  # of class vectors, where they may be left in the file
@@ -181,12 +181,18 @@ def _read_groups(groups: list[_RowGroup], count: int, defer_vectors: bool) -> Pr
             if is_deferred and part.probs is not None:
                 totals[rows] = row_sums(part.probs)
 
-    map_on_cores(store, groups)
+    _read_on_cores(store, groups)
     if vectors is None or not is_deferred:
         return whole
     width = vectors.shape[1]
     reader = _VectorReader(groups, width)
     return whole.replace(probs=DeferredColumn(reader, np.arange(count), width, totals))
+
+
+def _read_on_cores(read: Callable[[Any], None], tasks: list[Any]) -> None:
+    map_on_cores(read, tasks)
+    if len(tasks) > WORKERS:  # Arrow would keep the buffers of threads that have ended
+        pa.default_memory_pool().release_unused()
 
 
 def _check_same_columns(part: Predictions, example: Predictions, first: int) -> None:
@@ -233,7 +239,7 @@ class _VectorReader:
             if task is tasks[-1]:
                 self._last = cursor
 
-        map_on_cores(read, tasks)
+        _read_on_cores(read, tasks)
         return vectors
 
 

@@ -48,7 +48,7 @@ def _per_column(
     rows, label, members = rows[order], label[order], members[:, order]
     counts, width = members.sum(1), probs.shape[1]
     is_prefix = [member[:count].all() for member, count in zip(members, counts, strict=True)]
-    positives, step = rows_by_group(label, width), max(16, _VALUES_PER_BLOCK // len(rows))
+    positives, step = rows_by_group(label, width), max(8, _VALUES_PER_BLOCK // len(rows))
 
     def block_errors(start: int) -> np.ndarray:
         columns = _transposed(probs[:, start : start + step], rows)

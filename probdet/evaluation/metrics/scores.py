@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from probdet.distributions import REGION_LEVELS, BoxDistribution, Gaussian
+from probdet.distributions.arrays import row_blocks
 from probdet.distributions.gaussian import edge_sigma
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE, PARTITIONS, TAUS, Matches
 from probdet.structures import AlignedDetections
@@ -19,6 +20,7 @@ TARGET_SCORES = ("reg_nll", "reg_energy", "reg_mse")  # these need an object
 SPREAD_SCORES = ("reg_entropy", "sigma")
 
 _BLOCK = 2048  # rows whose quadrature nodes stay in the processor's cache
+_VALUES_PER_BLOCK = 1 << 18  # of class vectors, likewise
 _ROUNDING = 1e-12  # a box on a region's very border lies inside it
 
 
@@ -65,7 +67,9 @@ def score_matches(
         rows = np.arange(start, min(start + _BLOCK, len(matches)))
         chosen = matches.detection[rows]
         if detections.probs is not None:
-            store(rows, class_scores(detections.probs[chosen], label[rows], detections.softmax))
+            for few in row_blocks(len(rows), _VALUES_PER_BLOCK // detections.probs.shape[1] + 1):
+                probs = detections.probs[chosen[few]]
+                store(rows[few], class_scores(probs, label[rows[few]], detections.softmax))
         if distribution is None or covariance is None:
             return
         scores["reg_entropy"][rows] = distribution[chosen].entropy()
