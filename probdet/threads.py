@@ -4,7 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from threading import Lock
 from typing import TypeVar
 
 A = TypeVar("A")
@@ -15,17 +16,31 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 WORKERS = min(_CORES or 1, 8)
 _ARRAY_THREADS = 4  # more would wait for the interpreter, and each keeps memory of its own
 
+_blas_lock, _blas_limit, _blas_users = Lock(), ExitStack(), 0
+
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Keep matrix products on one core: on small ones, more cores only wait for each other."""
-    if all(os.environ.get(variable) == "1" for variable in BLAS_THREAD_VARIABLES):
-        yield  # looking for the libraries takes as long as a small evaluation
-        return
-    from threadpoolctl import threadpool_limits
+    """Keep matrix products on one core: on small ones, more cores only wait for each other.
 
-    with threadpool_limits(1, "blas"):
+    The limit is the whole process's, so it lasts until the last thread that asked for it is done.
+    """
+    global _blas_users
+    # Looking for the libraries takes as long as a small evaluation.
+    is_limited = all(os.environ.get(variable) == "1" for variable in BLAS_THREAD_VARIABLES)
+    with _blas_lock:
+        if not _blas_users and not is_limited:
+            from threadpoolctl import threadpool_limits
+
+            _blas_limit.enter_context(threadpool_limits(1, "blas"))
+        _blas_users += 1
+    try:
         yield
+    finally:
+        with _blas_lock:
+            _blas_users -= 1
+            if not _blas_users:
+                _blas_limit.close()
 
 
 def in_background(function: Callable[[], B]) -> Future[B]:

@@ -155,7 +155,7 @@ def drift(
         (True, ['box size in px', 'mix of classes'])
     """
     fitted = fitted if isinstance(fitted, FittedTransform) else FittedTransform.load(fitted)
-    predictions = read_predictions(predictions)
+    predictions = read_predictions(predictions, defer_vectors=True)
     reference = getattr(fitted, "reference", None)
     if not isinstance(reference, DriftReference):
         raise InputError(

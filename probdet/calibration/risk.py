@@ -78,7 +78,7 @@ def risk_coverage(
     Returns:
         Both curves and their difference, with intervals.
     """
-    gt, predictions = read_ground_truth(gt), read_predictions(predictions)
+    gt, predictions = read_ground_truth(gt), read_predictions(predictions, defer_vectors=True)
     detections = align(gt, predictions, **alignment)
     rankings = {"score": Ranking(detections, detections.score)}
     if not (count := len(rankings["score"])):

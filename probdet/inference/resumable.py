@@ -27,7 +27,7 @@ from probdet.structures import Images
 
 logger = logging.getLogger(__name__)
 
-BLOCK = 16  # images per saved part: the most that an interruption loses
+BLOCK = 16  # images per saved part: what an interruption loses, beside the batches under way
 _BLOCK_NAME = "[0-9a-f]" * 32 + ".parquet"
 
 

@@ -9,6 +9,7 @@ import pytest
 from workload import make_workload
 
 import probdet
+from probdet.calibration.risk import risk_coverage
 from probdet.data import io
 from probdet.data.formats import coco, json_file, parquet
 from probdet.errors import InputError
@@ -101,6 +102,19 @@ def test_the_vectors_are_never_all_in_memory(tmp_path, shrink_limits, monkeypatc
         tracemalloc.stop()
     assert peak < predictions.probs.nbytes / 2
     assert_same_rows(probdet.read_predictions(tmp_path / "q.parquet"), predictions)
+
+
+def test_fitting_risk_and_drift_read_no_vectors(files, shrink_limits, monkeypatch):
+    def results():
+        calibration = probdet.Calibration.fit(*files)
+        drift = probdet.drift(calibration, files[1])
+        return calibration.digest, str(drift), str(risk_coverage(*files))
+
+    expected, read = results(), []
+    shrink_limits()
+    monkeypatch.setattr(parquet._VectorCursor, "copy", lambda *arguments: read.append(arguments))
+    assert results() == expected
+    assert not read
 
 
 def test_applying_in_parts_keeps_images_whole(files, shrink_limits, tmp_path, probdet_cli):

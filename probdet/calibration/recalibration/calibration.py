@@ -94,7 +94,7 @@ class Calibration(FittedTransform, frozen=True, kw_only=True, tag="probdet calib
             InputError: if there are fewer than 20 correct detections, or if the model recognised
                 some of the images as its training images.
         """
-        gt, predictions = read_ground_truth(gt), read_predictions(predictions)
+        gt, predictions = read_ground_truth(gt), read_predictions(predictions, defer_vectors=True)
         aligned = align(gt, predictions, **alignment)
         predictions = aligned.predictions  # with any corrections of boxes, classes and scores
         _check_scores(predictions)

@@ -1,7 +1,7 @@
 """JSON records that hold only numbers and are all written alike, read as one table.
 
 Most result files are such. Each key is checked and overwritten with a marker, which leaves one list
-of numbers. That parses three times as fast as the records, with no Python object for any of them.
+of numbers. That is parsed in one pass, with no Python object for any record.
 """
 
 import json

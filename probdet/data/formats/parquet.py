@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -216,25 +216,21 @@ class _VectorReader:
     """Reads the class vectors of chosen rows. It keeps its place, for a caller that goes on."""
 
     def __init__(self, groups: list[_RowGroup], width: int) -> None:
-        self._groups, self._width, self._last = groups, width, _VectorCursor(groups[0])
+        self._groups, self._width = groups, width
+        self._last: _VectorCursor | None = None
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N, K) float32 vectors of N rows."""
         vectors, order = np.empty((len(rows), self._width), np.float32), sort_order(rows)
-        bounds = rows[order].searchsorted([group.start for group in self._groups]).tolist()
-        tasks = [
-            (group, order[start:end])
-            for group, (start, end) in zip(
-                self._groups, pairwise([*bounds, len(rows)]), strict=True
-            )
-            if start < end
-        ]
-        last = self._last
+        starts = rows[order].searchsorted([group.start for group in self._groups[1:]])
+        by_group = zip(self._groups, np.split(order, starts), strict=True)
+        tasks, last = [(group, chosen) for group, chosen in by_group if len(chosen)], self._last
 
         def read(task: tuple[_RowGroup, np.ndarray]) -> None:
             group, chosen = task
-            goes_on = group is last.group and rows[chosen[0]] >= last.start
-            cursor = last if goes_on else _VectorCursor(group)
+            cursor = last
+            if cursor is None or group is not cursor.group or rows[chosen[0]] < cursor.start:
+                cursor = _VectorCursor(group)
             cursor.copy(rows[chosen], vectors, chosen)
             if task is tasks[-1]:
                 self._last = cursor
