@@ -162,8 +162,8 @@ class Predictor:
             raw: leave out the calibration that the model holds.
             calibration, certificate: files to apply after the model's own calibration.
             batch_size: how many images of one shape may go through the network together. The
-                default is 8 on a GPU, and 1 on a CPU, which gains little from more. Exported files
-                and dropout runs take one image at a time.
+                default is 8 on a GPU, and 1 on a CPU. Exported files and dropout runs take one
+                image at a time.
 
         Returns:
             A predictor to call on images.

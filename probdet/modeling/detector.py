@@ -49,6 +49,7 @@ class GaussianDetector(nn.Module):
         confident_score: detections from this score on are not cut by the default caps.
         clips_candidates: whether boxes are clipped to the image before NMS.
         clips_detections: whether they are clipped after it.
+        size_multiple: `preprocess_image` pads each side of an input to a multiple of this.
         nms_threshold: the IoU of NMS, or None for a detector that has no NMS.
 
     Example:
@@ -65,6 +66,8 @@ class GaussianDetector(nn.Module):
     confident_score: ClassVar[float] = 0.5
     clips_candidates: ClassVar[bool] = False
     clips_detections: ClassVar[bool] = True
+
+    size_multiple: int = 1
 
     coder: Coder
     nms_threshold: float | None
@@ -95,7 +98,7 @@ class GaussianDetector(nn.Module):
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
         """Return the (height, width) to which `preprocess_image` pads an input that comes alone."""
-        multiple = self.backbone.size_divisibility or 1
+        multiple = self.size_multiple
         return height + -height % multiple, width + -width % multiple
 
     def add_heads(

@@ -114,6 +114,7 @@ class GaussianFasterRCNN(GaussianDetector, GeneralizedRCNN):
         predictor = self.roi_heads.box_predictor
         self.coder = DeltaCoder(predictor.box2box_transform.weights)
         self.nms_threshold, self.detection_cap = predictor.test_nms_thresh, detection_cap
+        self.size_multiple = self.backbone.size_divisibility or 1
         caps_are_fixed = any(cap.fixed for cap in proposal_caps)
         self.adds_proposals = type(self.proposal_generator) is RPN and not caps_are_fixed
         budget = min(cap.count for cap in proposal_caps)

@@ -66,6 +66,7 @@ class GaussianRetinaNet(GaussianDetector, RetinaNet):
         super().__init__(**kwargs)
         self.coder = DeltaCoder(self.box2box_transform.weights)
         self.nms_threshold = self.test_nms_thresh
+        self.size_multiple = self.backbone.size_divisibility or 1
         self.detection_cap, self.candidate_cap = detection_cap, candidate_cap
         self.cell_anchors = self.head.bbox_pred.out_channels // 4
         channels = self.head.bbox_pred.in_channels

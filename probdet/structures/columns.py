@@ -198,7 +198,7 @@ def positions(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 def _fit_a_table(values: np.ndarray, keys: np.ndarray) -> bool:
     """Return whether `keys` are small whole numbers, so that a table of them beats a search."""
-    are_whole = values.dtype.kind == keys.dtype.kind == "i"
+    are_whole = values.dtype == keys.dtype == np.int64
     return bool(are_whole and keys.min() >= 0 and keys.max() < 4 * (len(values) + len(keys)))
 
 

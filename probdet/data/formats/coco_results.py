@@ -132,7 +132,8 @@ def _joined(parts: Iterator[Predictions], blocks: int, path: Path) -> Prediction
     if not leading:
         return empty_predictions(Metadata(), str(path))
     room = math.ceil(1.2 * blocks * len(leading[-1]))
-    whole, filled, rest = leading[0].allocate(room + len(leading[0])), 0, []
+    whole, filled = leading[0].allocate(room + len(leading[0])), 0
+    rest: list[Predictions] = []  # from the first part that does not fit
     for part in chain(leading, parts):
         has_same_ids = all(getattr(part, k).dtype == getattr(whole, k).dtype for k in ID_COLUMNS)
         if rest or not has_same_ids or filled + len(part) > len(whole):

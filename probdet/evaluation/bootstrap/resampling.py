@@ -72,13 +72,10 @@ class Means:
 
     def __init__(self, samples: dict[str, tuple[np.ndarray, np.ndarray]], images: int) -> None:
         self._names = list(samples)
-        self._sums = np.array(
-            [
-                np.bincount(image, w, images)
-                for values, image in samples.values()
-                for w in (values, None)
-            ]
-        )
+        sums = []
+        for values, image in samples.values():
+            sums += [np.bincount(image, values, images), np.bincount(image, minlength=images)]
+        self._sums = np.array(sums)
 
     def __call__(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         sums = self._sums @ weights

@@ -84,24 +84,26 @@ class CocoEvaluation:
 
         # A matched detection counts if its object does, and any other if its own size fits.
         has_size = is_sized(self._area)
-        sized_before = np.concatenate([[0], np.cumsum(has_size, dtype=np.int32)])
+        sized_before = _sums_before(has_size)
         sized_so_far = sized_before[self._rank + 1] - sized_before[self._class_start[self._label]]
-        excess = is_hit.view(np.int8) - ((granted >= 0) & has_size[self._rank])
+        correction = is_hit.view(np.int8) - ((granted >= 0) & has_size[self._rank])
         first_contestant = self._label.searchsorted(np.arange(len(self.gt.classes) + 1))
 
         needed = _hits_needed(objects[labels])
         precision = np.zeros((len(granted), *needed.shape))
         reaching = np.full(precision.shape, -1, np.int32)
-        for tau, (at_tau, excesses) in enumerate(zip(is_hit, excess, strict=True)):
-            hits = np.flatnonzero(at_tau)
-            excess_before = np.concatenate([[0], np.cumsum(excesses, dtype=np.int32)])
+        for tau in range(len(granted)):
+            # All classes' hits lie end to end, so each running count starts at its class's first.
+            hits = np.flatnonzero(is_hit[tau])
             first_hit, label = hits.searchsorted(first_contestant), self._label[hits]
-            counted = sized_so_far[hits] + excess_before[hits + 1]
-            counted -= excess_before[first_contestant][label]
-            at_hits = (np.arange(1, len(hits) + 1) - first_hit[label]) / counted
+            corrected = _sums_before(correction[tau])
+            counted = sized_so_far[hits] + corrected[hits + 1] - corrected[first_contestant][label]
+            precision_at_hits = (np.arange(1, len(hits) + 1) - first_hit[label]) / counted
+
+            # Each recall gets the best precision from the hit that reaches it up to the next one's.
             hit = first_hit[labels, None] + needed - 1
             is_reached = hit < first_hit[labels + 1, None]
-            precision[tau][is_reached] = np.maximum.reduceat(at_hits, hit[is_reached])
+            precision[tau][is_reached] = np.maximum.reduceat(precision_at_hits, hit[is_reached])
             reaching[tau][is_reached] = hits[hit[is_reached]]
         precision = np.maximum.accumulate(precision[..., ::-1], 2)[..., ::-1]
 
@@ -157,6 +159,11 @@ class CocoEvaluation:
         best = np.full(len(self.gt.classes), -1.0)
         best[labels] = scores.mean(0)[np.arange(len(labels)), f1.argmax(1)]
         return best
+
+
+def _sums_before(values: np.ndarray) -> np.ndarray:
+    """Return (N + 1,): the sum of the values before each of N, and then the sum of all."""
+    return np.concatenate([[0], np.cumsum(values, dtype=np.int32)])
 
 
 def _hits_needed(objects: np.ndarray) -> np.ndarray:

@@ -145,9 +145,6 @@ class GaussianDETR(GaussianDetector):
         images = (item["image"].to(self.device) for item in batched_inputs)
         return ImageList.from_tensors([(x - self.pixel_mean) / self.pixel_std for x in images])
 
-    def padded_size(self, height: int, width: int) -> tuple[int, int]:
-        return height, width
-
     def encode(self, images: ImageList) -> tuple[Memory, ImageList]:
         if self.encodings is None:
             return self._memory(images), images
