@@ -53,3 +53,11 @@ def places_in_runs(values: np.ndarray) -> np.ndarray:
     run_start = rows.copy()
     run_start[1:] *= values[1:] != values[:-1]
     return rows - np.maximum.accumulate(run_start)
+
+
+def places_in_groups(group: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Return how many rows of its own `group` come before each of N, by `keys` and then by row."""
+    order = sort_order(group, *keys)
+    places = np.empty_like(order)
+    places[order] = places_in_runs(group[order])
+    return places

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from probdet.structures import Predictions
-from probdet.structures.ordering import inverse_order, places_in_runs, sort_order
+from probdet.structures.ordering import places_in_groups
 
 Order = Literal["score", "hardness"]
 
@@ -40,5 +40,4 @@ def rank_in_image(image: np.ndarray, priorities: np.ndarray) -> np.ndarray:
     Returns:
         (N,) 0 for each image's highest priority, 1 for its next, and so on.
     """
-    order = sort_order(image, -priorities)
-    return places_in_runs(image[order])[inverse_order(order)]
+    return places_in_groups(image, -priorities)

@@ -232,9 +232,8 @@ def train(
 
 
 def _batch(examples: Examples, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.ascontiguousarray(examples.inputs.take(rows, 0).transpose(1, 2, 0)), examples.label[
-        rows
-    ]
+    inputs = examples.inputs.take(rows, 0).transpose(1, 2, 0)
+    return np.ascontiguousarray(inputs), examples.label[rows]
 
 
 def _forward(

@@ -9,11 +9,12 @@ import numpy as np
 
 from probdet.distributions.arrays import row_blocks
 from probdet.evaluation.bootstrap.resampling import count_matrix, running
+from probdet.evaluation.metrics.coco_ap import COCO_RECALLS
 from probdet.structures import GroundTruth
 from probdet.threads import map_on_cores
 
 # Some of COCO's recalls, such as 0.07, are rounded up, so that just 7 in 100 does not reach them.
-_IS_ROUNDED_UP = np.linspace(0, 1, 101) > np.arange(101) / 100
+_IS_ROUNDED_UP = np.arange(101) / 100 < COCO_RECALLS
 _VALUES_PER_TASK, _FEWEST_RESAMPLES = 1 << 21, 125  # a large class takes a few resamples at a time
 
 

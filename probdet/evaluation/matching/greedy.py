@@ -94,15 +94,13 @@ class GreedyMatching:
         self._granted = np.full((len(taus), len(turns)), -1, np.int32)
         self._settle(np.arange(len(order)), self._granted)
 
-    def granted_claims(self, last_resort: np.ndarray | None = None) -> np.ndarray:
+    def granted_claims(self, last_resort: np.ndarray) -> np.ndarray:
         """Return (T, C): the row of `claims` that each contestant gets, or -1.
 
         Args:
             last_resort: (M,) the regions, and the objects that a detection takes only if it can
                 have no other, such as those outside a size range.
         """
-        if last_resort is None:
-            return self._granted
         turn, claimed = self.claims.turn, self.claims.object
         is_last = last_resort[claimed]
         # Only where some detection's preferences change can anything in its image and class.

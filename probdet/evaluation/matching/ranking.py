@@ -12,7 +12,7 @@ from probdet.structures import AlignedDetections, GroundTruth
 from probdet.structures.boxes import area
 from probdet.structures.columns import rows_by_group
 from probdet.structures.hierarchy import class_keys, is_verified, with_ancestors
-from probdet.structures.ordering import inverse_order, places_in_runs, sort_order
+from probdet.structures.ordering import inverse_order, places_in_groups, sort_order
 
 LIMIT = 100  # detections of one class in one image
 
@@ -42,9 +42,7 @@ def rank_for_ap(detections: AlignedDetections, limit: int) -> Ranking:
     rows = sort_order(label, -detections.score, rank_of_id[image])
     if not (is_scored := _is_scored(detections)).all():
         rows = rows[is_scored[rows]]
-    group = class_keys(gt, image, label)[rows]
-    by_group, place = sort_order(group), np.empty(len(rows), np.int32)
-    place[by_group] = places_in_runs(group[by_group])
+    place = places_in_groups(class_keys(gt, image, label)[rows]).astype(np.int32)
     if place.max(initial=0) >= limit:
         rows, place = rows[place < limit], place[place < limit]
     return Ranking(rows, place)
@@ -54,8 +52,7 @@ def _is_scored(detections: AlignedDetections) -> np.ndarray:
     """Return a mask (N,) of the detections of verified classes, within the dataset's own cap."""
     is_scored = is_verified(detections.gt, detections.image, detections.label)
     if cap := detections.gt.rules.detections_per_image:
-        order = sort_order(detections.image, -detections.score)
-        is_scored[order[places_in_runs(detections.image[order]) >= cap]] = False
+        is_scored &= places_in_groups(detections.image, -detections.score) < cap
         is_scored &= area(detections.mean) > 0  # as LVIS's evaluator has it
     return is_scored
 

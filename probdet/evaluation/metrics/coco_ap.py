@@ -17,9 +17,9 @@ from probdet.structures.boxes import exact_area
 from probdet.structures.hierarchy import count_by_class
 
 COCO_TAUS = np.linspace(0.5, 0.95, 10).tolist()  # unrounded, as pycocotools has them
+COCO_RECALLS = np.linspace(0, 1, 101)
 
 _NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-_RECALLS = np.linspace(0, 1, 101)
 _SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # square pixels
 
 
@@ -28,7 +28,7 @@ class _Curves(NamedTuple):
 
     Attributes:
         labels: (K',) those classes.
-        precision: (T, K', 101) the best from each recall of `_RECALLS` on.
+        precision: (T, K', 101) the best from each recall of `COCO_RECALLS` on.
         hit: (T, K', 101) the contestant that reaches that recall, or -1 if none does.
         recall: for each limit on an image's detections of a class, (K',) means over thresholds.
     """
@@ -155,7 +155,7 @@ class CocoEvaluation:
         start, end = self._class_start[labels], self._class_start[labels + 1]
         scores[..., 0] = np.where(start < end, ranked[start], 0)
         precision = precision.mean(0)
-        f1 = 2 * precision * _RECALLS / np.maximum(precision + _RECALLS, 1e-300)
+        f1 = 2 * precision * COCO_RECALLS / np.maximum(precision + COCO_RECALLS, 1e-300)
         best = np.full(len(self.gt.classes), -1.0)
         best[labels] = scores.mean(0)[np.arange(len(labels)), f1.argmax(1)]
         return best
@@ -167,10 +167,10 @@ def _sums_before(values: np.ndarray) -> np.ndarray:
 
 
 def _hits_needed(objects: np.ndarray) -> np.ndarray:
-    """Return (K, 101): how many hits reach each of `_RECALLS`, as floating point compares them."""
+    """Return (K, 101): how many hits reach each of `COCO_RECALLS`, compared in floating point."""
     objects = objects[:, None]
-    nearest = (_RECALLS * objects).round()
-    return (nearest + (nearest / objects < _RECALLS)).astype(np.int64).clip(min=1)
+    nearest = (COCO_RECALLS * objects).round()
+    return (nearest + (nearest / objects < COCO_RECALLS)).astype(np.int64).clip(min=1)
 
 
 def _mean(values: np.ndarray) -> float | None:
