@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from dataclasses import fields as dataclass_fields
 from typing import Any
 
 import fiftyone as fo
@@ -17,7 +16,7 @@ from probdet.files import PathLike
 from probdet.structures import GroundTruth, Predictions
 from probdet.structures.class_alignment import model_classes, with_classes
 from probdet.structures.columns import positions
-from probdet.structures.corrections import Corrections, check_score_threshold
+from probdet.structures.corrections import CORRECTIONS, Corrections, check_score_threshold
 from probdet.structures.image_alignment import image_index
 from probdet.visualization.fiftyone.documents import HIDDEN, Columns, select_rows
 
@@ -54,7 +53,7 @@ class ModelResults:
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Split options of `probdet.evaluate` into the corrections of the results, and the others."""
-    names = {field.name for field in dataclass_fields(Corrections)}
+    names = set(CORRECTIONS)
     corrections = Corrections(**{name: options[name] for name in names & set(options)})
     return asdict(corrections), {name: options[name] for name in set(options) - names}
 

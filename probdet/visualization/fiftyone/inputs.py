@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from probdet.data import correct_predictions, read_ground_truth, read_predictions
+from probdet.data.io import GROUND_TRUTH_OPTIONS
 from probdet.data.sources import ImageSource, find_source
 from probdet.errors import InputError, first_few
 from probdet.evaluation.evaluator import check_has_images
@@ -29,7 +30,6 @@ from probdet.visualization.fiftyone.attributes import ModelResults
 from probdet.visualization.fiftyone.fields import field_name_problem
 
 FIELD, GT_FIELD = "predictions", "ground_truth"
-_GT_OPTIONS = ("gt_box_format", "crowds", "scored_gt")
 _SAMPLE_FIELDS = (
     *("id", "filepath", "tags", "metadata", "created_at", "last_modified_at", "sample_id"),
     *("image_id", "file_name", "preview", "image_problem", GT_FIELD, *verified_labels.FIELDS),
@@ -61,10 +61,10 @@ def read_inputs(
     notes: list[str] = []
     if gt is not None:
         truth = read_ground_truth(
-            gt, **{key: options[key] for key in _GT_OPTIONS if key in options}
+            gt, **{key: options[key] for key in GROUND_TRUTH_OPTIONS if key in options}
         )
         check_has_images(truth)
-    options = {key: value for key, value in options.items() if key not in _GT_OPTIONS}
+    options = {key: value for key, value in options.items() if key not in GROUND_TRUTH_OPTIONS}
     if truth is not None and (len(truth) or truth.verified):
         source = ImageSource.of(truth, images)
         options |= {"images": images, "where_needed": len(models) > 1}
