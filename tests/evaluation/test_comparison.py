@@ -14,28 +14,36 @@ from probdet.structures import Images, Predictions
 from probdet.visualization.summary import of_comparison
 
 
-@pytest.mark.parametrize(("columns", "kind"), [(1, "f8"), (200, "f4")])
-def test_a_weighted_resample_equals_evaluating_repeated_images(columns, kind):
-    gt, predictions = make_workload(15, classes=3, detections=25)
-    drawn = np.sort(np.random.default_rng(0).integers(15, size=15))
+@pytest.mark.parametrize(
+    ("images", "classes", "detections", "favourite"),
+    [(15, 3, 25, 0), (15, 40, 25, 0), (400, 2, 60, 0), (400, 30, 20, 0), (60, 3, 25, 30)],
+    ids=["few", "rare classes", "long curves", "curves of all lengths", "one image drawn 30 times"],
+)
+def test_a_weighted_resample_equals_evaluating_repeated_images(
+    images, classes, detections, favourite
+):
+    gt, predictions = make_workload(images, classes=classes, detections=detections)
+    drawn = np.random.default_rng(0).integers(images, size=images)
+    drawn[:favourite] = np.bincount(gt.image).argmax()
+    drawn.sort()
     objects = [
         gt[gt.image == old].replace(image=np.full((gt.image == old).sum(), new))
         for new, old in enumerate(drawn)
     ]
-    repeated_gt = (
-        type(gt).concatenate(objects).replace(images=Images.of(list(range(15)), [""] * 15))
-    )
-    repeated = Predictions.concatenate([predictions[25 * i : 25 * i + 25] for i in drawn]).replace(
-        image_id=np.arange(15).repeat(25)
-    )
+    table = Images.of(list(range(images)), [""] * images)
+    repeated_gt = type(gt).concatenate(objects).replace(images=table)
+    rows = (detections * drawn[:, None] + np.arange(detections)).ravel()
+    repeated = predictions[rows].replace(image_id=np.arange(images).repeat(detections))
     expected = probdet.evaluate(repeated_gt, repeated, score_threshold=0.3)
-    weights = np.bincount(drawn, minlength=15)[:, None].repeat(columns, 1).astype(kind)
+    weights = np.ones((images, 130), np.float32)
+    weights[:, -1] = np.bincount(drawn, minlength=images)
     report = probdet.evaluate(gt, predictions, score_threshold=0.3)
     ours = ResampledReport(report, report.details.on_object)(weights)
+    assert ours["AP"][:-1] == pytest.approx(report.ap["AP"])
     figures = expected.matched | {name: expected.ap[name] for name in ("AP", "AP50", "AP75")}
     del figures["half_width_90"]  # a median, which comparisons do not have
     for name, value in figures.items():
-        assert ours[name][0] == pytest.approx(value), name
+        assert ours[name][-1] == pytest.approx(value), name
 
 
 def test_only_real_differences_are_marked(tmp_path, probdet_cli):
@@ -236,3 +244,11 @@ def test_latex_has_the_partitions_and_keeps_names_as_text(tmp_path, probdet_cli)
     }.items():
         assert f"{label} & {value:.3f} & " in latex
         assert re.search(f"{label} +{value:.3f}", printed)
+
+
+@pytest.mark.parametrize("detections", [0, 5])
+def test_a_file_without_a_hit_has_an_ap_of_zero_in_every_resample(detections):
+    gt, predictions = make_workload(20, classes=3, detections=10)
+    astray = predictions[:detections].replace(mean=np.tile([0.0, 0, 2, 2], (detections, 1)))
+    entry = probdet.compare(gt, [predictions, astray], resamples=20).metrics["AP"]
+    assert [[*entry.values()][1][key] for key in ("low", "value", "high")] == [0, 0, 0]

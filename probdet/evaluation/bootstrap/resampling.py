@@ -3,14 +3,12 @@
 A resample is a column of weights (I, B): how often each of the I images was drawn.
 """
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 _WEIGHTS_PER_BLOCK = 1 << 24
-_WIDE = 100
 
 
 class Interval(NamedTuple):
@@ -81,25 +79,3 @@ class Means:
         sums = self._sums @ weights
         total, count = sums[::2], sums[1::2]
         return dict(zip(self._names, total / np.where(count, count, np.nan), strict=True))
-
-
-def count_matrix(row: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> Any:
-    """Return how often each (row, column) occurs, as a sparse matrix to multiply weights by."""
-    from scipy.sparse import csr_array  # slow to import
-
-    return csr_array((np.ones(len(row), np.float32), (row, column)), shape=shape)
-
-
-def running(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
-    """Do `operation.accumulate` in place. On wide rows a loop is several times as fast."""
-    if rows.shape[1] < _WIDE:
-        return operation.accumulate(rows, out=rows)
-    # First within runs of rows and then from run to run, so that the calls are few and large.
-    length = max(math.isqrt(len(rows)), 1)
-    for place in range(1, length):
-        later = rows[place::length]
-        operation(rows[place - 1 :: length][: len(later)], later, out=later)
-    for start in range(length, len(rows), length):
-        run = rows[start : start + length]
-        operation(rows[start - 1], run, out=run)
-    return rows

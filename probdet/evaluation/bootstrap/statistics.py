@@ -5,7 +5,7 @@ import numpy as np
 from probdet.evaluation.bootstrap.average_precision import AveragePrecision
 from probdet.evaluation.bootstrap.resampling import Means
 from probdet.evaluation.matching.partitions import FALSE_POSITIVE
-from probdet.evaluation.matching.ranking import rank_by_class, split_by_class
+from probdet.evaluation.matching.ranking import rank_by_class
 from probdet.evaluation.metrics.challenge_ap import challenge_verdicts
 from probdet.evaluation.metrics.coco_ap import COCO_TAUS
 from probdet.evaluation.metrics.scores import CLASS_SCORES, matched_scores
@@ -36,18 +36,20 @@ class ResampledReport:
 
 def _coco_ap(report: Report) -> AveragePrecision:
     detections, matching = report.details.everything, report.matching
-    ranked = split_by_class(detections, report.ranking.rows)
     objects = with_ancestors(detections.gt[~detections.gt.crowd])
     not_ignored, correct = np.stack([matching.verdicts(t)[:2] for t in range(len(COCO_TAUS))], 1)
-    return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=True)
+    return AveragePrecision(
+        detections, report.ranking.rows, objects, not_ignored, correct, sampled=True
+    )
 
 
 def _challenge_ap(detections: AlignedDetections) -> AveragePrecision | None:
     if not detections.gt.rules.challenge_ap or detections.gt.rules.verified_labels_missing:
         return None
     not_ignored, correct = np.array(challenge_verdicts(detections))[:, None]
-    ranked, objects = rank_by_class(detections, not_ignored[0]), with_ancestors(detections.gt)
-    return AveragePrecision(detections.image, ranked, objects, not_ignored, correct, sampled=False)
+    ranked = np.concatenate(rank_by_class(detections, not_ignored[0]))
+    objects = with_ancestors(detections.gt)
+    return AveragePrecision(detections, ranked, objects, not_ignored, correct, sampled=False)
 
 
 def _means(report: Report, rows: np.ndarray) -> Means:

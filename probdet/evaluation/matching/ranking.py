@@ -81,10 +81,6 @@ def counts_for_ap(detections: AlignedDetections) -> np.ndarray:
 def rank_by_class(detections: AlignedDetections, counted: np.ndarray) -> list[np.ndarray]:
     """Return each class's rows where `counted` (N,), by descending score and then by row."""
     rows = np.flatnonzero(counted)
-    return split_by_class(detections, rows[sort_order(-detections.score[rows])])
-
-
-def split_by_class(detections: AlignedDetections, rows: np.ndarray) -> list[np.ndarray]:
-    """Return, for each class, those of `rows` that are of it, in their order."""
+    rows = rows[sort_order(-detections.score[rows])]
     groups = rows_by_group(detections.label[rows], len(detections.gt.classes))
     return [rows[members] for members in groups]
