@@ -13,6 +13,7 @@ from probdet.calibration.certification.rule import priority
 from probdet.data import align, read_ground_truth, read_predictions
 from probdet.errors import InputError
 from probdet.evaluation.bootstrap import resampling
+from probdet.evaluation.bootstrap.running_sums import LongRunningSums, narrowed
 from probdet.evaluation.matching.greedy import match_greedily
 from probdet.evaluation.report import to_builtins
 from probdet.evaluation.tables import estimate, table
@@ -136,11 +137,11 @@ class Ranking:
         Detections are accepted in steps that grow with the root of their rank, as the noise does.
         """
         step = (_RESAMPLED_STEPS * np.sqrt(np.arange(len(self)) / len(self))).astype(int)
+        weights = narrowed(weights)
 
         def running_count(rows: np.ndarray | slice) -> np.ndarray:
-            shape = _RESAMPLED_STEPS, len(weights)
-            by_step = resampling.count_matrix(step[rows], self._image[rows], shape) @ weights
-            return resampling.running(np.add, by_step).T
+            ends = step[rows].searchsorted(np.arange(_RESAMPLED_STEPS), "right")
+            return LongRunningSums(self._image[rows], ends)(weights).T
 
         accepted, wrong = running_count(slice(None)).astype(float), running_count(self._wrong)
         return np.array([_summary(*pair, precision) for pair in zip(accepted, wrong, strict=True)])

@@ -80,19 +80,3 @@ def refine(*state: Array, given: Sequence[Array], step: Callable[..., Any], limi
             problems, state = problems[left], tuple(array[left] for array in state)
             given = [array.take(left, -1) for array in given]
     return result
-
-
-@singledispatch
-def normal_cdf(z: Array) -> Array:
-    """Return the standard normal distribution function."""
-    from scipy.special import ndtr
-
-    return ndtr(z)
-
-
-@singledispatch
-def normal_quantile(probability: Array) -> Array:
-    """Return the inverse of `normal_cdf`."""
-    from scipy.special import ndtri
-
-    return ndtri(probability)

@@ -15,22 +15,33 @@ import numpy as np
 
 from probdet.distributions.arrays import Array, constant, detach, diagonal, in_float64, namespace
 
-# The trapezoid rule on u, with t = exp(2 sinh u).
-_U, _STEP = np.linspace(-3.3, 3.3, 32, retstep=True)
-NODES = np.exp(2 * np.sinh(_U))
-_WEIGHTS = _STEP * np.cosh(_U) / np.sqrt(np.pi * NODES)
+_NODES_BEYOND = 5
+
+
+def quadrature(spread: float, low: float, high: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return nodes t and weights whose sum over 1 - phi(t) is E|Z|, where that is about 1.
+
+    It is the trapezoid rule on u from `low` to `high`, with t = exp(spread sinh u). Each end's
+    weight includes the nodes beyond it, where 1 - phi is proportional to t below, and is 1 above.
+    """
+    step = (high - low) / (count - 1)
+    u = low + step * np.arange(-_NODES_BEYOND, count + _NODES_BEYOND)
+    nodes = np.exp(spread * np.sinh(u))
+    weights = step * spread * np.cosh(u) / np.sqrt(4 * np.pi * nodes)
+    below, kept, above = np.split(np.arange(len(u)), [_NODES_BEYOND, -_NODES_BEYOND])
+    weights[kept[0]] += weights[below] @ nodes[below] / nodes[kept[0]]
+    weights[kept[-1]] += weights[above].sum()
+    return nodes[kept], weights[kept]
+
+
+_NODES, _WEIGHTS = quadrature(2, -3.3, 3.3, 32)
 _ORDERS = np.arange(1, 5)
-_POWERS = (2 * NODES) ** _ORDERS[:, None]  # x, x^2, x^3, x^4 at x = 2t
+_POWERS = (2 * _NODES) ** _ORDERS[:, None]  # x, x^2, x^3, x^4 at x = 2t
 _NOISE = 4e-16 * np.stack([_ORDERS, np.ones(4)])
 
 # On flattened matrices, P -> tr(P) I / k - P for k = 1, 2, 3.
 _IDENTITY = np.eye(4).ravel()
 _STEPS = np.outer(_IDENTITY, _IDENTITY) / _ORDERS[:3, None, None] - np.eye(16)
-
-
-def expected_norm(complement: Array) -> Array:
-    """Return E|Z|, (...,), from 1 - phi(t) at the `NODES`, (..., 32). It should be about 1."""
-    return complement @ constant(_WEIGHTS, complement)
 
 
 def energy_score(mean: Array, covariance: Array, target: Array) -> Array:
@@ -76,7 +87,8 @@ def _unit_score(residual: Array, covariance: Array) -> Array:
     log_phi_centred = -0.5 * xp.log1p(excess)
     log_phi = log_phi_centred - adjugate @ constant(_POWERS / 2, residual) / (1 + excess)
     # E|X - X'| / 2 = E|N(0, S)| / sqrt(2), so both terms share one determinant.
-    return expected_norm(xp.expm1(log_phi_centred) / math.sqrt(2) - xp.expm1(log_phi))
+    complement = xp.expm1(log_phi_centred) / math.sqrt(2) - xp.expm1(log_phi)
+    return complement @ constant(_WEIGHTS, complement)
 
 
 def _polynomials(r: Array, s: Array) -> tuple[Array, Array]:

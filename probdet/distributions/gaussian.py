@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from probdet.distributions.arrays import Array, diagonal, namespace, row_blocks
 from probdet.distributions.base import BoxDistribution, check_level
 from probdet.distributions.energy import energy_score
+from probdet.distributions.normal import normal_cdf, normal_quantile
 
 # The Mahalanobis radii that hold `REGION_LEVELS` of a Gaussian: roots of chi-square(4) quantiles.
 GAUSSIAN_RADII = (1.8321282651695874, 2.7891648104288955, 3.0802157451680476)
@@ -80,18 +80,12 @@ class Gaussian(BoxDistribution):
 
     def edge_cdf(self, boxes: np.ndarray) -> np.ndarray:
         sigma = edge_sigma(self.covariance)
-        z = (boxes - self.box) / np.where(sigma > 0, sigma, np.nan)
-        # Importing SciPy for this would take longer than most evaluations do.
-        tails = np.fromiter(map(math.erfc, (z.ravel() / -math.sqrt(2)).tolist()), float, z.size)
-        return tails.reshape(z.shape) / 2
+        return normal_cdf((boxes - self.box) / np.where(sigma > 0, sigma, np.nan))
 
     def edge_quantile(self, probability: float | np.ndarray) -> np.ndarray:
-        z = np.vectorize(NormalDist().inv_cdf, otypes=[float])(probability)
-        return self.box + z * edge_sigma(self.covariance)
+        return self.box + normal_quantile(probability) * edge_sigma(self.covariance)
 
     def corner_cdf(self, row: int, corner: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        from scipy.special import ndtr
-
         axes = slice(2 * corner, 2 * corner + 2)
         centre, covariance = self.box[row, axes], self.covariance[row, axes, axes]
         sigma = edge_sigma(covariance).clip(min=1e-6)
@@ -105,9 +99,9 @@ class Gaussian(BoxDistribution):
         steps = int(7.5 / step)
         z = step * np.arange(-steps, steps + 1)
         weight = np.exp(-(z**2) / 2)
-        left = ndtr(((x[:, None] - centre[0]) / sigma[0] - shared * z) / separate)
+        left = normal_cdf(((x[:, None] - centre[0]) / sigma[0] - shared * z) / separate)
         shift = math.copysign(shared, correlation) * z
-        above = ndtr(((y[:, None] - centre[1]) / sigma[1] - shift) / separate)
+        above = normal_cdf(((y[:, None] - centre[1]) / sigma[1] - shift) / separate)
         return (above * (weight / weight.sum())) @ left.T
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:

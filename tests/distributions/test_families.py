@@ -1,6 +1,8 @@
 """Every family's answers against its own samples, and the mixture against known values."""
 
 from dataclasses import replace
+from itertools import product
+from operator import add, mul, sub
 
 import numpy as np
 import pytest
@@ -135,6 +137,54 @@ def test_the_nodes_suffice_for_scales_that_differ_a_thousandfold(wide_share, err
     expected = mean_norm(weight, shift - error, sigma**2) - mean_norm(*pairs) / 2
     score = same_on_every_edge(weight, shift, sigma).energy_score(np.full((1, 4), error))
     assert score == pytest.approx(expected, rel=2e-3)
+
+
+def spiky_mixture(rows):
+    """Components from 0.1 to 300 px wide, as those on an image's border and on a large box are."""
+    rng, shape = np.random.default_rng(0), (rows, 2, 4, 4)
+    scales = 10 ** rng.uniform(-1, 2.5, (2, *shape))
+    weights = rng.dirichlet([1, 1], rows), rng.dirichlet([0.3] * 4, shape[:3])
+    return EdgeMixture(np.zeros((rows, 4)), *weights, rng.normal(size=shape) * scales[0], scales[1])
+
+
+@pytest.mark.parametrize("probability", [1e-9, 0.004, 0.03, 0.5, 0.99, 1 - 1e-6])
+def test_quantiles_are_found_beside_narrow_components(probability):
+    mixture = spiky_mixture(3000)
+    z = (mixture.edge_quantile(probability)[:, None, :, None] - mixture.shift) / mixture.sigma
+    tails = stats.norm.cdf(z if probability < 0.5 else -z)
+    tail = np.einsum("nm,nmek,nmek->ne", mixture.regime_weight, mixture.weight, tails)
+    np.testing.assert_allclose(tail, min(probability, 1 - probability), rtol=1e-5)
+
+
+def test_both_ends_of_a_spiky_mixtures_intervals_have_their_level():
+    mixture = spiky_mixture(3000)
+    low, high = mixture.interval(0.9)
+    for ends, edge in product((low, high), np.eye(4, dtype=bool)):
+        on_border = np.where(edge, ends, (low + high) / 2)
+        np.testing.assert_allclose(mixture.region_level(on_border), 0.9, atol=1e-5)
+
+
+def test_the_energy_scores_of_spiky_mixtures_agree_with_a_fine_grid():
+    mixture, t = spiky_mixture(40), np.exp(np.arange(-45, 35, 0.25))[:, None, None, None]
+    true = mixture.sample(1, seed=0)[0]
+
+    def mean_norm(weight, shift, variance):
+        terms = np.expm1(-np.log1p(2 * t * variance) / 2 - t * shift**2 / (1 + 2 * t * variance))
+        by_edge = np.log1p((weight * terms).sum(-1).clip(min=1e-15 - 1))
+        return t.ravel() ** -0.5 @ -np.expm1(by_edge.sum(-1)) * 0.25 / (2 * np.sqrt(np.pi))
+
+    share, expected = mixture.regime_weight, 0
+    weight, shift, variance = mixture.weight, mixture.shift, mixture.sigma**2
+    for m in range(2):
+        distance = mean_norm(weight[:, m], shift[:, m] - true[..., None], variance[:, m])
+        expected += share[:, m] * distance
+        for other in range(2):
+            pairs = (
+                combine(values[:, m, :, :, None], values[:, other, :, None]).reshape(40, 4, 16)
+                for combine, values in ((mul, weight), (sub, shift), (add, variance))
+            )
+            expected -= share[:, m] * share[:, other] * mean_norm(*pairs) / 2
+    np.testing.assert_allclose(mixture.energy_score(true), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", MAKERS)

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 from scipy.special import ndtr, ndtri
 
-from probdet.distributions.arrays import normal_cdf, normal_quantile
 from probdet.distributions.gaussian import square_root
+from probdet.distributions.normal import normal_cdf, normal_quantile
 from probdet.inference.export.resizing import resize
 from probdet.inference.export.tracing import Graph
 from probdet.inference.sizes import ResizeRule
@@ -35,10 +35,11 @@ def test_resizing_equals_pillows_in_every_pixel(rounding):
 
 def test_the_normal_distribution_keeps_its_digits_in_the_tails():
     z = np.linspace(-37, 8, 2001)
-    np.testing.assert_allclose(traced(normal_cdf, float, ["n"])(z), ndtr(z), rtol=1e-9)
     probability = ndtr(z)
-    quantiles = traced(normal_quantile, float, ["n"])(probability)
-    np.testing.assert_allclose(quantiles, ndtri(probability), rtol=0, atol=1e-8)
+    for cdf in (normal_cdf, traced(normal_cdf, float, ["n"])):
+        np.testing.assert_allclose(cdf(z), probability, rtol=1e-9)
+    for quantile in (normal_quantile, traced(normal_quantile, float, ["n"])):
+        np.testing.assert_allclose(quantile(probability), ndtri(probability), rtol=0, atol=1e-8)
 
 
 def test_square_roots_of_singular_and_diagonal_matrices():

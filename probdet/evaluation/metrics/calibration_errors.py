@@ -43,22 +43,21 @@ def _per_column(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
     """Return the (10,) mean squared errors of the columns, given each tau's `members` (10, R)."""
-    # Rows that take part at more thresholds go first, so that a tau's members are mostly a prefix.
-    order = sort_order(-members.sum(0))
-    rows, label, members = rows[order], label[order], members[:, order]
-    counts, width = members.sum(1), probs.shape[1]
-    is_prefix = [member[:count].all() for member, count in zip(members, counts, strict=True)]
+    width, count = probs.shape[1], members.sum(1)
     positives, step = rows_by_group(label, width), max(8, _VALUES_PER_BLOCK // len(rows))
+    tau_bits = 1 << np.arange(len(members), dtype=np.int16)
+    taus_of_row = tau_bits @ members
 
     def block_errors(start: int) -> np.ndarray:
-        columns = _transposed(probs[:, start : start + step], rows)
-        prefixes, total = columns.copy(), np.zeros(len(members))
-        for tau in np.argsort(counts):  # sorting a prefix in place leaves the longer ones whole
-            member = members[tau]
-            ordered = prefixes[:, : counts[tau]] if is_prefix[tau] else columns.compress(member, 1)
-            ordered.sort()
-            for column, values, of_class in zip(columns, ordered, positives[start:], strict=False):
-                total[tau] += _squared_error(values, column[of_class[member[of_class]]])
+        columns, total = _transposed(probs[:, start : start + step], rows), np.zeros(len(members))
+        for column, of_class in zip(columns, positives[start:], strict=False):
+            # A probability's bits sort as it does, so one sort can carry its row's taus along.
+            packed = column.view(np.int32).astype(np.int64) << 16 | taus_of_row
+            packed.sort()
+            values, taus = (packed >> 16).astype(np.int32).view(np.float32), packed.astype(np.int16)
+            for tau, member in enumerate(members):
+                ordered = values.compress(taus & tau_bits[tau] != 0)
+                total[tau] += _squared_error(ordered, column[of_class[member[of_class]]])
         return total
 
     return sum(map_on_cores(block_errors, range(0, width, step)), np.zeros(len(members))) / width
@@ -66,7 +65,7 @@ def _per_column(
 
 def _transposed(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `values[rows].T`, a few rows at a time so that they stay in the processor's cache."""
-    columns = np.empty((values.shape[1], len(rows)), values.dtype)
+    columns = np.empty((values.shape[1], len(rows)), np.float32)
     for block in row_blocks(len(rows), 2048):
         columns[:, block] = values[rows[block]].T
     return columns

@@ -7,21 +7,15 @@ Shapes: N detections, P pairs.
 # A `GraphArray` stands in for an `ndarray` without being its subclass.
 # mypy: disable-error-code="misc"
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
-from scipy.special import erfcx, ndtri_exp
 
 from probdet.calibration import primitives
 from probdet.calibration.certification.rule import rank_in_image
 from probdet.distributions import arrays
 from probdet.inference.export.tracing import GraphArray
-
-_DEGREE = 16  # of the polynomials for the normal distribution, which then have 9 digits right
-_LARGEST_Z = 38.0  # a normal tail beyond it is less than the least double
 
 
 class GraphIds(GraphArray):
@@ -77,35 +71,3 @@ def _refine(
         return state, done.all()
 
     return first.graph.loop(body, [first, *others], limit)[0]
-
-
-@arrays.normal_cdf.register
-def _normal_cdf(z: GraphArray) -> Any:
-    # ONNX's Erf has single precision, and so no digits left in the tails.
-    def scaled_tail(t: np.ndarray) -> np.ndarray:
-        return erfcx((3 / t - 3) / math.sqrt(2)) / 2
-
-    t = 3 / (3 + abs(z).clip(max=_LARGEST_Z))
-    tail = np.exp(z * z / -2) * _as_polynomial(scaled_tail, t, 3 / (3 + _LARGEST_Z), 1)
-    return np.where(z < 0, tail, 1 - tail)
-
-
-@arrays.normal_quantile.register
-def _normal_quantile(probability: GraphArray) -> Any:
-    def beyond(log_depth: np.ndarray) -> np.ndarray:
-        return -ndtri_exp(-np.exp(log_depth))
-
-    log_depth = np.log(-np.log(np.minimum(probability, 1 - probability)))
-    z = _as_polynomial(beyond, log_depth, math.log(math.log(2)), math.log(_LARGEST_Z**2 / 2))
-    return np.where(probability < 0.5, -z, z)
-
-
-def _as_polynomial(function: Callable[..., Any], x: Any, low: float, high: float) -> Any:
-    """Return `function(x)` through its Chebyshev interpolant from `low` to `high`."""
-    coefficients = Polynomial.cast(
-        Chebyshev.interpolate(function, _DEGREE, (low, high)), (low, high)
-    )
-    position, result = (2 * x - (low + high)) / (high - low), 0.0
-    for coefficient in coefficients.coef[::-1].tolist():
-        result = result * position + coefficient
-    return result
