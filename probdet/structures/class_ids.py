@@ -87,14 +87,15 @@ def likelier_numbering(
             object's index in `gt.classes`.
     """
     votes = _votes(gt, written, true_label)
-    is_valid = set(current.values()) <= set(gt.classes.ids)
+    known = set(gt.classes.ids)
+    is_valid = set(current.values()) <= known
     if is_valid and _agreeing(votes, current) == votes.total():
         return None
 
     candidates = [
         candidate
         for candidate in _regular_numberings(gt, sorted(current), votes)
-        if all(candidate.target.get(key) in gt.classes.ids for key in current)
+        if all(candidate.target.get(key) in known for key in current)
     ]
     regular = max(candidates, key=lambda one: _agreeing(votes, one.target), default=None)
     free = _by_majority(gt.classes, current, votes)
@@ -156,19 +157,21 @@ def _by_majority(classes: Classes, current: dict[int, Id], votes: Counter) -> Re
     for (written, _), count in votes.items():
         matches[written] += count
     target: dict[int, Id] = {}
+    spare = set(classes.ids)
     for (written, true), count in votes.most_common():
         is_clear = 2 * count > matches[written] and (count > 1 or true == current[written])
-        if is_clear and true not in target.values():
+        if is_clear and true in spare:
             target[written] = true
+            spare.remove(true)
     if sum(meant != current[key] for key, meant in target.items()) > len(target) / 2:
         # Most ids have moved, so even weak evidence beats leaving the others as they are.
         for (written, true), _ in votes.most_common():
-            if written not in target and true not in target.values():
+            if written not in target and true in spare:
                 target[written] = true
-    spare = [key for key in classes.ids if key not in target.values()]
+                spare.remove(true)
     unsettled = [key for key in current if key not in target]
     if len(unsettled) == len(spare) == 1:
-        target[unsettled.pop()] = spare[0]
+        target[unsettled.pop()] = spare.pop()
     target |= {key: current[key] for key in unsettled if current[key] in spare}
     cause = "to be in another order"
     if unsettled:

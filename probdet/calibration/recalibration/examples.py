@@ -5,7 +5,7 @@ image is therefore seen whole, and again as it would be at random score threshol
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from probdet.evaluation.matching.partitions import matches_on_objects
 from probdet.structures import AlignedDetections, Images
 from probdet.structures.columns import Columns
 from probdet.structures.sequences import sequence_index
-from probdet.threads import map_ahead
+from probdet.threads import in_background, map_on_cores
 
 _MAX_ROWS = 25_000  # from each copy of the images; more would hardly move the weights
 _LEAST_IMPORTANCE = 0.1
@@ -44,7 +44,8 @@ class Outcomes(Columns):
         count = len(aligned.predictions)
         true_box, fold = np.full((count, 4), np.nan), np.zeros(count, int)
         correct, not_ignored = np.zeros((2, count), bool)
-        matches, greedy = matches_on_objects(aligned), match_greedily(aligned, aligned.score)
+        by_score = in_background(lambda: match_greedily(aligned, aligned.score))
+        matches, greedy = matches_on_objects(aligned), by_score.result()
         true_box[aligned.row[matches.detection]] = aligned.gt.box[matches.object]
         correct[aligned.row], not_ignored[aligned.row] = greedy.correct, greedy.not_ignored
         fold[aligned.row] = _folds(aligned.gt.images)[aligned.image]
@@ -85,21 +86,25 @@ class Sample(Detections):
             (0.5, rng.uniform(score.min(), score.max(), images)),
             (1.0, rng.choice(score, images, p=sureness / sureness.sum())),
         ]
-        parts = []
+        blocks: list[tuple[np.ndarray, np.ndarray, float, bool]] = []
         for share, threshold in copies:
             visible = np.flatnonzero(score >= threshold[detections.image])
-            blocks = [visible[block] for block in detections[visible].blocks()]
-            read = map_ahead(lambda rows: settings.read(detections[rows]), blocks)
-            for rows, (sized, inputs) in zip(blocks, read, strict=True):
-                part = cls(
-                    **vars(sized),
-                    row=rows,
-                    inputs=inputs.transpose(2, 0, 1),
-                    count=share / chance[rows].clip(min=1e-12),
-                    thresholded=np.full(len(rows), threshold.any()),
-                )
-                parts.append(part[rng.random(len(rows)) < chance[rows]])
-        return cls.concatenate(parts)
+            for block in detections[visible].blocks(chance[visible].mean() if len(visible) else 1):
+                drawn = np.flatnonzero(rng.random(len(block)) < chance[visible[block]])
+                blocks.append((visible[block], drawn, share, bool(threshold.any())))
+
+        def read(block: tuple[np.ndarray, np.ndarray, float, bool]) -> Any:
+            rows, drawn, share, thresholded = block
+            sized, inputs = settings.read(detections[rows], drawn)
+            return cls(
+                **vars(sized),
+                row=rows[drawn],
+                inputs=inputs.transpose(2, 0, 1).copy(),
+                count=share / chance[rows[drawn]],
+                thresholded=np.full(len(drawn), thresholded),
+            )
+
+        return cls.concatenate(map_on_cores(read, blocks))
 
     def examples(self, outcomes: Outcomes, target: np.ndarray) -> Examples:
         """Return examples that are weighted by importance, given all N predictions' targets."""

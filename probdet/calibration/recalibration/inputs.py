@@ -30,6 +30,7 @@ INPUTS = _OWN_INPUTS + 4 * _NEIGHBOUR_KINDS
 
 _WHICH_EDGE = np.array([[1, -1, 1, -1], [0, 1, 0, -1]])[..., None]
 _USUAL_SIZES = 40
+_ALL = slice(None)
 _ROWS_PER_BLOCK = 1536  # whose inputs and hidden layers stay in the processor's cache
 
 
@@ -69,13 +70,14 @@ class Detections(Columns):
         """Return `edge_size` and `margin` as the networks take them: (2, 4, N) float32."""
         return np.array([self.edge_size.T, self.margin.T], np.float32, like=self.box)
 
-    def blocks(self) -> list[np.ndarray]:
-        """Return the rows in blocks of a few whole images."""
-        if len(self.image) <= _ROWS_PER_BLOCK:
+    def blocks(self, share_read: float = 1.0) -> list[np.ndarray]:
+        """Return the rows in blocks of a few whole images; of more if only a share will be read."""
+        size = int(_ROWS_PER_BLOCK / max(share_read, 0.05))
+        if len(self.image) <= size:
             return [np.arange(len(self.image))]
         order = np.argsort(self.image, kind="stable")
         image = self.image[order]
-        starts = np.unique(image.searchsorted(image[::_ROWS_PER_BLOCK]))
+        starts = np.unique(image.searchsorted(image[::size]))
         return [order[start:end] for start, end in pairwise([*starts, len(order)])]
 
 
@@ -175,21 +177,28 @@ class InputSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             covariance=predictions.covariance if self.uses_covariance else None,
         )
 
-    def read(self, detections: Detections) -> tuple[Detections, np.ndarray]:
-        """Return some whole images' detections with their sizes known, and their `edge_inputs`."""
+    def read(
+        self, detections: Detections, rows: np.ndarray | slice = _ALL
+    ) -> tuple[Detections, np.ndarray]:
+        """Return `rows` of some whole images' detections with their sizes, and `edge_inputs`."""
         detections = self.usual_sizes.fill_in(detections)
-        return detections, edge_inputs(detections, self.least_score)
+        return detections[rows], edge_inputs(detections, self.least_score, rows)
 
 
-def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
-    """Describe each edge of the detections of some whole images.
+def edge_inputs(
+    everything: Detections, least_score: float, rows: np.ndarray | slice = _ALL
+) -> np.ndarray:
+    """Describe each edge of some detections.
 
     Args:
+        everything: the detections of some whole images.
         least_score: weaker detections do not count as neighbours.
+        rows: the N to describe.
 
     Returns:
         (F, 4, N) in single precision, each row of about unit size.
     """
+    detections = everything[rows]
     inputs = np.zeros((INPUTS, 4, len(detections.box)), np.float32, like=detections.box)
     size, margin = detections.size_and_margin()
     score = detections.score.clip(min=least_score)
@@ -204,14 +213,14 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
         inputs[GIVEN_MEAN_SIGMA] = inputs[GIVEN_SIGMA].mean(0)
 
     # The weakest score shows whether a missing neighbour was never there, or may have been dropped.
-    counted = detections.score >= least_score
-    image = np.unique(detections.image, return_inverse=True)[1]
-    weakest = np.ones_like(score, float)
-    np.minimum.at(weakest, image, score)
-    inputs[WEAKEST_SCORE] = 2 * weakest[image] - 1
-    same_class = np.unique(image * (1 << 31) + detections.label, return_inverse=True)[1]
+    counted_score = np.where(everything.score >= least_score, everything.score, 0)
+    image = np.unique(everything.image, return_inverse=True)[1]
+    weakest = np.ones_like(counted_score, float)
+    np.minimum.at(weakest, image, everything.score.clip(min=least_score))
+    inputs[WEAKEST_SCORE] = 2 * weakest[image[rows]] - 1
+    same_class = np.unique(image * (1 << 31) + everything.label, return_inverse=True)[1]
     for row, group in ((8, image), (9, same_class)):
-        inputs[row] = np.log(np.bincount(group, score * counted)[group] + 0.1) / 2
+        inputs[row] = np.log(np.bincount(group, counted_score)[group[rows]] + 0.1) / 2
 
     # An edge at the image's border cannot move outward.
     certainty = np.concatenate(
@@ -227,7 +236,7 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
     inputs[17] = near * np.log(abs(margin) + 0.3)
     inputs[18] = near * (10 * margin / size).clip(-5, 5)
 
-    sums = _neighbour_sums(detections, np.where(counted, detections.score, 0))
+    sums = _neighbour_sums(everything, counted_score, rows)
     total = sums[:, :1]
     signed, absolute = sums[:, 1:5] / (total + 0.003), sums[:, 5:] / (total + 0.003)
     facts = (
@@ -241,17 +250,21 @@ def edge_inputs(detections: Detections, least_score: float) -> np.ndarray:
     return inputs
 
 
-def _neighbour_sums(detections: Detections, score: np.ndarray) -> np.ndarray:
-    """Sum over each kind of overlapping neighbour, each by its weight.
+def _neighbour_sums(
+    detections: Detections, score: np.ndarray, rows: np.ndarray | slice
+) -> np.ndarray:
+    """Sum over each kind of overlapping neighbour of N `rows`, each by its weight.
 
     Returns:
         (kinds, 9, N): the weights, then the four edges' offsets from ours, then their magnitudes.
     """
     label, image = detections.label, detections.image
     box, score = detections.box.astype(np.float32), score.astype(np.float32)
-    box_area, unit = area(box).clip(min=1e-6), (OUTWARD / detections.edge_size).astype(np.float32)
-    sums = np.zeros((_NEIGHBOUR_KINDS, len(box), 9), np.float32, like=box)
-    for ours, theirs in nearby_pairs(detections.box, image, detections.box, image):
+    box_area = area(box).clip(min=1e-6)
+    unit = (OUTWARD / detections[rows].edge_size).astype(np.float32)
+    sums = np.zeros((_NEIGHBOUR_KINDS, len(unit), 9), np.float32, like=box)
+    for place, theirs in nearby_pairs(detections.box[rows], image[rows], detections.box, image):
+        ours = place if isinstance(rows, slice) else rows[place]
         our_box, their_box = box.take(ours, 0), box.take(theirs, 0)
         shared = intersection(our_box, their_box) * (ours != theirs)
         iou = shared / (box_area[ours] + box_area[theirs] - shared)
@@ -269,7 +282,7 @@ def _neighbour_sums(detections: Detections, score: np.ndarray) -> np.ndarray:
             other * ours_inside,  # whatever else may hide ours
         )
         values = np.ones((len(ours), 9), np.float32, like=ours)
-        values[:, 1:5] = offset = ((their_box - our_box) * unit.take(ours, 0)).clip(-1, 3)
+        values[:, 1:5] = offset = ((their_box - our_box) * unit.take(place, 0)).clip(-1, 3)
         values[:, 5:] = abs(offset)
-        add_pair_sums(sums, ours, weights, values)
+        add_pair_sums(sums, place, weights, values)
     return sums.swapaxes(1, 2).copy()

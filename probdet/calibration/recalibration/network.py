@@ -163,14 +163,23 @@ def fit_in_stages(
     start = start | {"classes": np.zeros((classes + 1, len(start["first"])), np.float32)}
     in_other_folds = [examples.fold != fold for fold in range(FOLDS)]
     held = [np.flatnonzero(~others) for others in in_other_folds]
+    blocks = [
+        (fold, rows[block])
+        for fold, rows in enumerate(held)
+        for block in row_blocks(len(rows), _ROWS_PER_BLOCK)
+    ]
 
     def validate(by_fold: list[Weights]) -> tuple[float, np.ndarray]:
         outputs = np.empty((len(start["linear"]), 4, len(examples)), np.float32)
-        for weights, rows in zip(by_fold, held, strict=True):
-            for block in row_blocks(len(rows), _ROWS_PER_BLOCK):
-                outputs[..., rows[block]] = _forward(weights, *_batch(examples, rows[block]))[0]
-        value = np.average(loss(outputs, examples.target)[0], weights=examples.weight)
-        return float(value), outputs
+        losses = np.empty(len(examples), np.float32)
+
+        def run(block: tuple[int, np.ndarray]) -> None:
+            fold, rows = block
+            outputs[..., rows] = own = _forward(by_fold[fold], *_batch(examples, rows))[0]
+            losses[rows] = loss(own, examples.target[rows])[0]
+
+        map_on_cores(run, [block for block in blocks if len(block[1])])
+        return float(np.average(losses, weights=examples.weight)), outputs
 
     best = [start] * FOLDS
     least, held_out = validate(best)

@@ -24,6 +24,7 @@ from probdet.data.formats.records import (
     REQUIRED,
     empty_predictions,
     from_records,
+    named_columns,
     to_records,
 )
 from probdet.errors import InputError
@@ -195,15 +196,16 @@ def _read_on_cores(read: Callable[[Any], None], tasks: list[Any]) -> None:
         pa.default_memory_pool().release_unused()
 
 
+def _forms(predictions: Predictions) -> set[tuple[str, tuple[int, ...], str]]:
+    """Return each column's name in a file, the shape of its rows and its kind of type."""
+    columns = named_columns(predictions).items()
+    return {(name, column.shape[1:], column.dtype.kind) for name, column in columns}
+
+
 def _check_same_columns(part: Predictions, example: Predictions, first: int) -> None:
     """Refuse a batch, which starts at record `first`, if its columns differ from the example's."""
-
-    def forms(predictions: Predictions) -> dict[str, Any]:
-        columns = to_records(predictions[:0]).items()
-        return {name: (column.shape, column.dtype.kind) for name, column in columns}
-
-    if differing := forms(part).items() ^ forms(example).items():
-        name = min(name for name, _ in differing)
+    if differing := _forms(part) ^ _forms(example):
+        name = min(name for name, *_ in differing)
         if part.source == example.source:
             raise InputError(f"{part.source}, record {first}: {name} changes its length.")
         raise InputError(

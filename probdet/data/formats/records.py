@@ -19,19 +19,24 @@ REQUIRED = PREDICTION_COLUMNS
 METADATA_KEY = "probdet"
 
 
-def to_records(predictions: Predictions) -> Records:
-    """Return the columns as a file holds them, with boxes and covariances over (x, y, w, h)."""
+def named_columns(predictions: Predictions) -> Records:
+    """Return the columns as they are in memory, under the names that a file gives them."""
     columns = {
         "image_id": predictions.image_id,
         "category_id": predictions.category_id,
-        "bbox": to_xywh(predictions.mean),
+        "bbox": predictions.mean,
         "score": predictions.score,
         "cls_prob": predictions.probs,
         "bbox_covar": predictions.covariance,
         **predictions.extras,
     }
-    present = {name: column for name, column in columns.items() if column is not None}
-    return _map_covariances(present, XYWH_FROM_CORNERS)
+    return {name: column for name, column in columns.items() if column is not None}
+
+
+def to_records(predictions: Predictions) -> Records:
+    """Return the columns as a file holds them, with boxes and covariances over (x, y, w, h)."""
+    columns = named_columns(predictions) | {"bbox": to_xywh(predictions.mean)}
+    return _map_covariances(columns, XYWH_FROM_CORNERS)
 
 
 def from_records(records: Records, metadata: Metadata, source: str, first: int) -> Predictions:

@@ -1,5 +1,7 @@
 """Calibration errors of class vectors and of boxes, at each of the ten IoU thresholds."""
 
+from itertools import compress
+
 import numpy as np
 
 from probdet.distributions.arrays import row_blocks
@@ -13,12 +15,12 @@ from probdet.evaluation.matching.partitions import (
 from probdet.evaluation.metrics.scores import mean, true_labels
 from probdet.structures import AlignedDetections
 from probdet.structures.columns import rows_by_group
-from probdet.structures.ordering import sort_order
 from probdet.threads import map_on_cores
 
 BINS = 15
 LEVELS = np.arange(1, BINS) / BINS
-_VALUES_PER_BLOCK = 1 << 19
+_VALUES_PER_BLOCK, _ROWS_PER_BLOCK = 1 << 19, 2048
+_TAU_BITS = 1 << np.arange(len(TAUS), dtype=np.int16)
 
 
 def marginal_calibration_errors(detections: AlignedDetections, matches: Matches) -> np.ndarray:
@@ -43,10 +45,8 @@ def _per_column(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
     """Return the (10,) mean squared errors of the columns, given each tau's `members` (10, R)."""
-    width, count = probs.shape[1], members.sum(1)
+    width, taus_of_row = probs.shape[1], _as_bits(members)
     positives, step = rows_by_group(label, width), max(8, _VALUES_PER_BLOCK // len(rows))
-    tau_bits = 1 << np.arange(len(members), dtype=np.int16)
-    taus_of_row = tau_bits @ members
 
     def block_errors(start: int) -> np.ndarray:
         columns, total = _transposed(probs[:, start : start + step], rows), np.zeros(len(members))
@@ -56,8 +56,8 @@ def _per_column(
             packed.sort()
             values, taus = (packed >> 16).astype(np.int32).view(np.float32), packed.astype(np.int16)
             for tau, member in enumerate(members):
-                ordered = values.compress(taus & tau_bits[tau] != 0)
-                total[tau] += _squared_error(ordered, column[of_class[member[of_class]]])
+                ordered = values.compress(taus & _TAU_BITS[tau] != 0)
+                total[tau] += _squared_error([ordered], column[of_class[member[of_class]]])
         return total
 
     return sum(map_on_cores(block_errors, range(0, width, step)), np.zeros(len(members))) / width
@@ -66,7 +66,7 @@ def _per_column(
 def _transposed(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `values[rows].T`, a few rows at a time so that they stay in the processor's cache."""
     columns = np.empty((values.shape[1], len(rows)), np.float32)
-    for block in row_blocks(len(rows), 2048):
+    for block in row_blocks(len(rows), _ROWS_PER_BLOCK):
         columns[:, block] = values[rows[block]].T
     return columns
 
@@ -75,42 +75,71 @@ def _pooled(
     probs: np.ndarray, rows: np.ndarray, label: np.ndarray, members: np.ndarray
 ) -> np.ndarray:
     """Return the (10,) squared errors of all columns as one, given each tau's `members` (10, R)."""
-    errors = []
-    for member in members:
-        values, positive = probs[rows[member]].ravel(), member & (label < probs.shape[1])
+    # Rows that take part at the same taus are sorted once, as a run, and the runs are never merged.
+    _, first, run_of_row = np.unique(_as_bits(members), return_index=True, return_inverse=True)
+
+    def sorted_run(its_rows: np.ndarray) -> np.ndarray:
+        values = probs[rows[its_rows]].astype(np.float32, copy=False).ravel()
         values.sort()
-        errors.append(_squared_error(values, probs[rows[positive], label[positive]]))
-        del values  # it is as large as `probs`
+        return values
+
+    runs, errors = map_on_cores(sorted_run, rows_by_group(run_of_row, len(first))), []
+    for member in members:
+        positive = member & (label < probs.shape[1])
+        positives = probs[rows[positive], label[positive]].astype(np.float32)
+        errors.append(_squared_error(list(compress(runs, member[first])), positives))
     return np.array(errors)
 
 
-def _squared_error(ordered: np.ndarray, positives: np.ndarray) -> float:
+def _as_bits(members: np.ndarray) -> np.ndarray:
+    """Return (R,) numbers whose bits say at which taus each row is a member."""
+    return _TAU_BITS @ members
+
+
+def _squared_error(runs: list[np.ndarray], positives: np.ndarray) -> float:
     """Return the debiased squared error. The arguments are those of `equal_mass_bins`."""
-    if not len(ordered):
+    if not (total := sum(map(len, runs))):
         return np.nan
-    count, predicted, observed = equal_mass_bins(ordered, positives)
+    count, predicted, observed = equal_mass_bins(runs, positives)
     variance = observed * (1 - observed) / (count - 1).clip(min=1)
-    return max(((predicted - observed) ** 2 - variance) @ (count * (count > 1)) / len(ordered), 0)
+    return max(((predicted - observed) ** 2 - variance) @ (count * (count > 1)) / total, 0)
 
 
-def equal_mass_bins(ordered: np.ndarray, positives: np.ndarray) -> tuple[np.ndarray, ...]:
+def equal_mass_bins(runs: list[np.ndarray], positives: np.ndarray) -> tuple[np.ndarray, ...]:
     """Divide probabilities into up to 15 equally full bins. Equal values share a bin.
 
     Args:
-        ordered: all the probabilities, sorted.
+        runs: all the probabilities, in one sorted array or in several of single precision.
         positives: those among them whose event happened.
 
     Returns:
         Each bin's count, its mean probability, and the share of its events that happened.
     """
-    number = np.arange(1, min(BINS, len(ordered)) + 1)
-    size, larger = divmod(len(ordered), len(number))
-    tops = ordered[number * size + np.minimum(number, larger) - 1]
+    total = sum(map(len, runs))
+    number = np.arange(1, min(BINS, total) + 1)
+    size, larger = divmod(total, len(number))
+    tops = _smallest(runs, number * size + np.minimum(number, larger) - 1)
     tops = tops[np.append(tops[1:] != tops[:-1], True)]
-    edges = np.concatenate([[0], ordered.searchsorted(tops, "right")])
-    count = edges[1:] - edges[:-1]
+    count, sums = np.zeros((2, len(tops)))
+    for run in runs:
+        edges = np.concatenate([[0], run.searchsorted(tops, "right")])
+        in_run = edges[1:] - edges[:-1]
+        count += in_run
+        sums[in_run > 0] += np.add.reduceat(run, edges[:-1][in_run > 0])
     hits = np.bincount(tops.searchsorted(positives), minlength=len(tops))
-    return count, np.add.reduceat(ordered, edges[:-1]) / count, hits / count
+    return count, sums / count, hits / count
+
+
+def _smallest(runs: list[np.ndarray], places: np.ndarray) -> np.ndarray:
+    """Return the values at these places if the runs were merged, finding one bit after another."""
+    if len(runs) == 1:
+        return runs[0][places]
+    bits = np.zeros(len(places), np.int32)
+    for bit in reversed(range(30)):  # which are all that a number below 2 has
+        trial = bits | 1 << bit
+        below = sum(run.searchsorted(trial.view(np.float32)) for run in runs)
+        bits = np.where(below <= places, trial, bits)
+    return bits.view(np.float32)
 
 
 def regression_calibration_errors(
@@ -129,7 +158,12 @@ def regression_calibration_errors(
     distribution = detections.distribution
     if distribution is None or not len(matches):
         return errors[0], errors[1]
-    cdf = distribution[matches.detection].edge_cdf(detections.gt.box[matches.object])
+
+    def block_cdf(rows: slice) -> np.ndarray:
+        true_boxes = detections.gt.box[matches.object[rows]]
+        return distribution[matches.detection[rows]].edge_cdf(true_boxes)
+
+    cdf = np.concatenate(map_on_cores(block_cdf, row_blocks(len(matches), _ROWS_PER_BLOCK)))
     if np.isnan(cdf).any():  # an edge has no spread at all
         return errors[0], errors[1]
 
