@@ -16,7 +16,8 @@ from torch import Tensor, nn
 _TILE, _WINDOW = 4, 6
 _PRODUCTS = _WINDOW * _WINDOW
 # Tiles go in chunks that stay in the cache, and of one size, for which oneDNN packs the weights.
-_CHUNK = 112
+_CHUNK = 80
+_LEAST_CELLS = 600  # with fewer, too much of the one chunk is padding
 _LEAST_CHANNELS = 128  # with fewer, the changes of basis take as long as they save
 _POINTS = np.array([0, 1, -1, 2, -0.5])  # and infinity
 _POINTWISE = [0, 0], [1, 1], [1, 1], _PRODUCTS  # padding, stride, dilation and groups
@@ -40,7 +41,7 @@ def is_faster(conv: nn.Conv2d, maps: Tensor) -> bool:
     return (
         geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
         and min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
-        and maps.shape[2] * maps.shape[3] >= _CHUNK * _TILE**2
+        and maps.shape[2] * maps.shape[3] >= _LEAST_CELLS
     )
 
 

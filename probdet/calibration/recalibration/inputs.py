@@ -262,7 +262,7 @@ def _neighbour_sums(
     box, score = detections.box.astype(np.float32), score.astype(np.float32)
     box_area = area(box).clip(min=1e-6)
     unit = (OUTWARD / detections[rows].edge_size).astype(np.float32)
-    sums = np.zeros((_NEIGHBOUR_KINDS, len(unit), 9), np.float32, like=box)
+    sums = np.zeros((len(unit), _NEIGHBOUR_KINDS, 9), np.float32, like=box)
     for place, theirs in nearby_pairs(detections.box[rows], image[rows], detections.box, image):
         ours = place if isinstance(rows, slice) else rows[place]
         our_box, their_box = box.take(ours, 0), box.take(theirs, 0)
@@ -285,4 +285,4 @@ def _neighbour_sums(
         values[:, 1:5] = offset = ((their_box - our_box) * unit.take(place, 0)).clip(-1, 3)
         values[:, 5:] = abs(offset)
         add_pair_sums(sums, place, weights, values)
-    return sums.swapaxes(1, 2).copy()
+    return sums.transpose(1, 2, 0).copy()

@@ -43,13 +43,6 @@ def _nearby_pairs(boxes: Any, group: Any, others: Any, other_group: Any) -> Iter
     yield ours, theirs
 
 
-@primitives.add_pair_sums.register(GraphArray)
-def _add_pair_sums(sums: Any, ours: Any, weights: Sequence[Any], values: Any) -> None:
-    by_detection = sums.swapaxes(0, 1)
-    np.add.at(by_detection, ours, np.stack(weights, 1)[:, :, None] * values[:, None])
-    sums.name = by_detection.swapaxes(0, 1).name
-
-
 @primitives.reduce_pairs.register(GraphArray)
 def _reduce_pairs(totals: Any, ours: Any, values: Any, ufunc: Any) -> None:
     ufunc.at(totals, ours, values)
