@@ -218,12 +218,14 @@ def _cube_with_mass_of_ball(covariance: np.ndarray, radius: float) -> np.ndarray
     """
     root = square_root(covariance) / edge_sigma(covariance).clip(min=1e-150)[..., None]
     reach = abs(root @ _directions()).max(1).clip(min=1e-3)  # in sigmas, for each unit of radius
-    multiple = radius * reach.max(1)
-    for _ in range(6):  # Newton's method, from above
+    multiple, wanted = radius * reach.max(1), -_log_mass_outside(radius)
+    # Newton's method, from above. In logs, the depth is nearly linear for small and large masses.
+    for _ in range(6):
         at_face = multiple[:, None] / reach
-        outside = np.exp(_log_mass_outside(at_face) - _log_mass_outside(radius))
-        slope = (outside * at_face**3 / (2 + at_face**2) / reach).sum(1) / outside.sum(1)
-        multiple += np.log(outside.mean(1)) / slope
+        outside = np.exp(_log_mass_outside(at_face) + wanted)
+        depth = wanted - np.log(outside.mean(1))
+        slope = (outside * at_face**4 / (2 + at_face**2)).sum(1) / outside.sum(1)
+        multiple *= np.exp((np.log(wanted / depth) * depth / slope).clip(-2, 2))
     return multiple
 
 

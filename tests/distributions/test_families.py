@@ -79,6 +79,15 @@ def test_intervals_hold_all_four_edges_at_their_level(drawn, level):
     assert coverage == pytest.approx(level, abs=0.04 if several_regimes else 0.01)
 
 
+def test_intervals_of_edges_that_move_as_one_are_nested_and_have_their_levels():
+    sigma = np.random.default_rng(0).normal(size=(30, 4, 1))
+    gaussian = Gaussian(np.zeros((30, 4)), sigma @ sigma.mT)
+    levels = np.array([1e-6, 1e-3, 0.01, 0.1, 0.9, 1 - 1e-9])
+    z = np.array([gaussian.interval(level)[1] for level in levels]) / abs(sigma[..., 0])
+    assert (np.diff(z, axis=0, prepend=0) > 0).all()
+    assert abs(2 * stats.norm.cdf(z) - 1 - levels[:, None, None]).max() < 0.015
+
+
 @pytest.mark.parametrize("level", [0.3, 0.5, 0.7, 0.9, 0.99])
 def test_a_box_on_a_calibrated_regions_border_has_that_level(level):
     mixture = random_mixture(np.random.default_rng(0))
