@@ -125,10 +125,11 @@ def format_by_shape(
 
 def wrong_format(source: str, likelier: str, read_as: str, option: str, keep: str) -> InputError:
     """Return the refusal of boxes in another format. `keep` is the setting that overrules it."""
+    mend = f'`{option}="{likelier}"`'
+    otherwise = "" if keep == mend else f" (If they are right as written, give {keep}.)"
     return InputError(
         f"The boxes of {source} look like {in_words(likelier)}, but were read as "
-        f'{in_words(read_as)}. Give `{option}="{likelier}"` to read them so. (If they are right '
-        f"as written, give {keep}.)"
+        f"{in_words(read_as)}. Give {mend} to read them so.{otherwise}"
     )
 
 
