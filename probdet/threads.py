@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from threading import Lock
-from typing import TypeVar
+from typing import Any, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -16,36 +16,48 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 WORKERS = min(_CORES or 1, 8)
 _ARRAY_THREADS = 4  # more would wait for the interpreter, and each keeps memory of its own
 
-_blas_lock, _blas_limit, _blas_users = Lock(), ExitStack(), 0
+_blas_lock = Lock()
+_limited_blas: Any = None  # threadpoolctl's controller of the libraries, while a limit holds
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keep matrix products on one core: on small ones, more cores only wait for each other.
 
-    The limit is the whole process's, so it lasts until the last thread that asked for it is done.
+    The limit also holds in the threads that this module starts meanwhile. Some libraries have one
+    for the whole process and some one for each thread, so only the thread that set it may lift it.
     """
-    global _blas_users
+    global _limited_blas
     # Looking for the libraries takes as long as a small evaluation.
     is_limited = all(os.environ.get(variable) == "1" for variable in BLAS_THREAD_VARIABLES)
+    limit = ExitStack()
     with _blas_lock:
-        if not _blas_users and not is_limited:
-            from threadpoolctl import threadpool_limits
+        if is_first := not (is_limited or _limited_blas):
+            from threadpoolctl import ThreadpoolController
 
-            _blas_limit.enter_context(threadpool_limits(1, "blas"))
-        _blas_users += 1
+            _limited_blas = ThreadpoolController().select(user_api="blas")
+            limit.enter_context(_limited_blas.limit(limits=1))
     try:
         yield
     finally:
-        with _blas_lock:
-            _blas_users -= 1
-            if not _blas_users:
-                _blas_limit.close()
+        if is_first:
+            with _blas_lock, limit:
+                _limited_blas = None
+
+
+def _inherit_blas_limit() -> None:
+    with _blas_lock:
+        if _limited_blas:
+            _limited_blas.limit(limits=1)
+
+
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, initializer=_inherit_blas_limit)
 
 
 def in_background(function: Callable[[], B]) -> Future[B]:
     """Start `function` in a thread of its own, and return its future result."""
-    pool = ThreadPoolExecutor(1)
+    pool = _pool(1)
     future = pool.submit(function)
     pool.shutdown(wait=False)
     return future
@@ -55,7 +67,7 @@ def map_on_cores(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
     """Return each item's result, with the items shared among the cores."""
     if len(items) < 2:
         return list(map(function, items))
-    with single_threaded_blas(), ThreadPoolExecutor(min(WORKERS, _ARRAY_THREADS)) as pool:
+    with single_threaded_blas(), _pool(min(WORKERS, _ARRAY_THREADS)) as pool:
         return list(pool.map(function, items))
 
 
@@ -64,7 +76,7 @@ def map_ahead(
 ) -> Iterator[B]:
     """Yield results in order, computing only a few ahead so that memory stays flat."""
     pending: deque[Future[B]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
+    with _pool(workers) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > workers + 1:

@@ -1,5 +1,10 @@
 import itertools
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
+from threading import Event, Thread
 
 import numpy as np
 import pytest
@@ -29,17 +34,47 @@ def test_an_error_reaches_the_caller_in_its_place():
         next(results)
 
 
-def test_overlapping_limits_give_blas_its_threads_back(monkeypatch):
-    def threads():
-        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+def blas_threads(_=None):
+    return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
 
+
+@pytest.fixture
+def two_blas_threads(monkeypatch):
     monkeypatch.delenv(BLAS_THREAD_VARIABLES[0], raising=False)
     np.eye(2) @ np.eye(2)
     with threadpool_limits(2, "blas"):
-        before, first, second = threads(), single_threaded_blas(), single_threaded_blas()
-        first.__enter__()
-        second.__enter__()
-        first.__exit__(None, None, None)  # as two threads may, out of order
-        assert threads() <= {1}
-        second.__exit__(None, None, None)
-        assert threads() == before
+        yield blas_threads()
+
+
+def test_a_limit_on_blas_reaches_the_workers():
+    # The number of threads that a new thread starts with comes from the environment.
+    script = """import numpy
+from probdet.threads import *
+from test_threads import blas_threads
+with single_threaded_blas():
+    counts = [*map_ahead(blas_threads, range(4)), in_background(blas_threads).result()]
+counts += map_on_cores(blas_threads, range(4))
+assert set().union(*counts) <= {1}, counts"""
+    variables = dict.fromkeys(("OMP_NUM_THREADS", *BLAS_THREAD_VARIABLES), "2")
+    folder = Path(__file__).parent
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | variables, cwd=folder, check=True
+    )
+
+
+def test_a_limit_that_another_thread_outlasts_gives_blas_its_threads_back(two_blas_threads):
+    has_begun, may_end = Event(), Event()
+
+    def outlast():
+        with single_threaded_blas():
+            has_begun.set()
+            may_end.wait(10)
+
+    other = Thread(target=outlast)
+    with single_threaded_blas():
+        other.start()
+        has_begun.wait(10)
+        assert blas_threads() <= {1}
+    may_end.set()
+    other.join()
+    assert blas_threads() == two_blas_threads

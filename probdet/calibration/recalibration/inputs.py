@@ -193,7 +193,7 @@ def edge_inputs(
     Args:
         everything: the detections of some whole images.
         least_score: weaker detections do not count as neighbours.
-        rows: the N to describe.
+        rows: the indices of the N to describe, if not all.
 
     Returns:
         (F, 4, N) in single precision, each row of about unit size.

@@ -25,7 +25,8 @@ from probdet.threads import map_on_cores
 
 # Some of COCO's recalls, such as 0.35, are rounded up, so that just 7 in 20 does not reach them.
 _IS_ROUNDED_UP = np.arange(101) / 100 < COCO_RECALLS
-_RESAMPLES_PER_TASK = 125
+_RESAMPLES_PER_TASK = 16, 125  # at least and at most, and between them by memory
+_SUMS_PER_TASK = 1 << 24
 _PEAKS_PER_BUNDLE = 2048  # whose values in those resamples stay in the processor's cache
 
 
@@ -85,6 +86,8 @@ class AveragePrecision:
         index = np.cumsum(matters) - 1
         self._ranked = LongRunningSums(image, np.flatnonzero(matters))
         self._ignored = LongRunningSums(image[ignored % len(ranked)], np.arange(len(ignored) + 1))
+        sums = index[-1] + 1 + len(ignored)
+        self._task_size = int(np.clip(_SUMS_PER_TASK // sums, *_RESAMPLES_PER_TASK))
 
         peaks = _Points(peak + 1, ignored_before[peak], index[after_peak])
         origins = _Points(
@@ -100,7 +103,7 @@ class AveragePrecision:
             self._bundles.append(_Bundle(curves, origins[curves], peaks[rows], hit_image))
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
-        tasks = [weights[:, some] for some in row_blocks(weights.shape[1], _RESAMPLES_PER_TASK)]
+        tasks = [weights[:, some] for some in row_blocks(weights.shape[1], self._task_size)]
         return np.hstack(map_on_cores(self._mean_over_classes, tasks))
 
     def _mean_over_classes(self, weights: np.ndarray) -> np.ndarray:
