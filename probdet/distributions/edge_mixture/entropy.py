@@ -19,13 +19,18 @@ def entropy(mixture: Components) -> np.ndarray:
 
 
 @cache
-def _nodes_and_draws() -> tuple[np.ndarray, ...]:
-    """Return Gauss-Hermite nodes and weights, then a Latin hypercube's choices and normal draws."""
+def _gauss_hermite() -> tuple[np.ndarray, np.ndarray]:
+    """Return the nodes and weights of a mean over the standard normal distribution."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+    return nodes[:, None, None, None].astype(np.float32), (weights / ROOT_TWO_PI).astype(np.float32)
+
+
+@cache
+def _latin_hypercube() -> tuple[np.ndarray, np.ndarray]:
+    """Return (draws, 4, 1) each: uniform numbers that choose components, and normal ones."""
     strata = np.tile((np.arange(_DRAWS) + 0.5) / _DRAWS, (2, 4, 1))
     choices, positions = np.random.default_rng(0).permuted(strata, axis=2).mT[..., None]
-    arrays = nodes[:, None, None, None], weights / ROOT_TWO_PI, choices, normal_quantile(positions)
-    return tuple(array.astype(np.float32) for array in arrays)
+    return choices.astype(np.float32), normal_quantile(positions).astype(np.float32)
 
 
 def _edge_entropies(mixture: Components) -> np.ndarray:
@@ -34,8 +39,9 @@ def _edge_entropies(mixture: Components) -> np.ndarray:
     Components are added from the widest to the narrowest. Each then changes the entropy only where
     it lies itself, and smoothly at its own scale, which Gauss-Hermite quadrature needs.
     """
-    weight, shift, sigma = _widest_first(mixture)
-    nodes, node_weight, _, _ = _nodes_and_draws()
+    order = np.argsort(-mixture.sigma, 0, kind="stable")
+    weight, shift, sigma = (np.take_along_axis(array, order, 0) for array in mixture[1:])
+    nodes, node_weight = _gauss_hermite()
     height = (weight / sigma / ROOT_TWO_PI).clip(min=1e-12)
     entropy = np.zeros(weight.shape[1:])
     for k in range(len(weight)):
@@ -50,26 +56,13 @@ def _edge_entropies(mixture: Components) -> np.ndarray:
     return entropy
 
 
-def _widest_first(mixture: Components) -> list[np.ndarray]:
-    """Return the weight, shift and sigma with each edge's components by descending sigma."""
-    sigma, count = mixture.sigma.reshape(len(mixture.sigma), -1), len(mixture.sigma)
-    # Comparing all pairs of so few is faster than sorting them.
-    is_earlier = np.tri(count, k=-1, dtype=bool)[..., None]
-    is_ahead = (sigma > sigma[:, None]) | ((sigma == sigma[:, None]) & is_earlier)
-    place = is_ahead.sum(1) * sigma.shape[1] + np.arange(sigma.shape[1])
-    ordered = np.empty((3, sigma.size), sigma.dtype)
-    for row, values in zip(ordered, mixture[1:], strict=True):
-        row[place.ravel()] = values.ravel()
-    return list(ordered.reshape(3, *mixture.sigma.shape))
-
-
 def _regime_information(mixture: Components) -> np.ndarray:
     """Return the (N,) mutual information of box and regime, from a fixed Latin hypercube of draws.
 
     It lies between 0 and log M, so few draws are enough.
     """
     regime_weight, weight, shift, sigma = mixture
-    _, _, choices, normal = _nodes_and_draws()
+    choices, normal = _latin_hypercube()
     height, steepness = (weight / sigma).clip(min=1e-10), 0.5**0.5 / sigma
     log_regime, information = np.log(regime_weight.clip(min=1e-30)), _entropy_of(regime_weight)
     edges = np.arange(weight[0, 0].size).reshape(weight.shape[2:])
